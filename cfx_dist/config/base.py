@@ -1,0 +1,62 @@
+"""The one validation that files, overrides, Tune trials and Python callers all pass through."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from cfx_dist.errors import UserError, suggest
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.strip("[]").split(",") if part.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+Listed = BeforeValidator(_listed)
+"""Lets a list be given as one value, or as `a,b,c` on the command line."""
+
+Floats = Annotated[list[float], Listed]
+Ints = Annotated[list[int], Listed]
+Names = Annotated[list[str], Listed]
+
+
+class Settings(BaseModel):
+    """Immutable settings. A field's docstring is its help text."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True, allow_inf_nan=False
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise UserError("\n".join(cls._explain(problem) for problem in error.errors())) from None
+
+    def but(self, **changes: Any) -> Self:
+        """A validated copy with some fields changed."""
+        return self.parse(self.model_dump() | changes)
+
+    @classmethod
+    def dotted_keys(cls) -> list[str]:
+        """Every key, with those of nested settings as `outer.inner`."""
+        keys = []
+        for name, field in cls.model_fields.items():
+            keys.append(name)
+            for kind in (field.annotation, *get_args(field.annotation)):
+                if isinstance(kind, type) and issubclass(kind, Settings):
+                    keys += [f"{name}.{inner}" for inner in kind.dotted_keys()]
+        return keys
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        if problem["type"] == "extra_forbidden":
+            return f"Unknown setting '{key}'. {suggest(key, cls.dotted_keys())}"
+        if problem["type"] == "missing":
+            return f"The setting '{key}' is missing. Add {key}=… to the command."
+        reason = problem["msg"].removeprefix("Value error, ")
+        return f"{key}={problem['input']!r:.80}: {reason}." if key else f"{reason}."

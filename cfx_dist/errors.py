@@ -1,0 +1,16 @@
+"""The one exception that a user is meant to see."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Something the user can put right. The message names the key or file, the cause and the fix."""
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists the choices when none is near."""
+    names = list(choices)
+    if near := difflib.get_close_matches(wrong, names, n=1):
+        return f"Did you mean '{near[0]}'?"
+    return f"Choose from: {', '.join(names[:30])}{', …' if len(names) > 30 else ''}."

@@ -1,0 +1,185 @@
+"""Files and folders on a local disk, on S3, or at any other URI that pyarrow opens."""
+
+import hashlib
+import os
+import posixpath
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import IO
+from urllib.parse import quote, unquote
+
+import pyarrow
+from pyarrow import fs
+
+from cfx_dist.errors import UserError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@cache
+def _filesystem(root: str, query: str) -> tuple[fs.FileSystem, str]:
+    if not root:
+        return fs.LocalFileSystem(), ""
+    try:
+        return fs.FileSystem.from_uri(f"{root}/?{query}" if query else f"{root}/")
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UserError(f"Cannot open {root}: {error}. Check the URI, the endpoint and the credentials.") from None
+
+
+@dataclass(frozen=True, order=True)
+class Location:
+    """The address of a file or folder. Make one with `Location.of`, and go below it with `/`."""
+
+    root: str  # "s3://bucket", or empty for the local disk
+    path: str  # absolute, with forward slashes
+    query: str = ""  # options of the URI, such as endpoint_override=…
+
+    @staticmethod
+    def of(address: "str | os.PathLike[str] | Location") -> "Location":
+        if isinstance(address, Location):
+            return address
+        text = os.fspath(address)
+        scheme, separator, rest = text.partition("://")
+        if not separator:
+            return Location("", Path(text).expanduser().resolve().as_posix())
+        if scheme == "file":
+            return Location.of(unquote(rest))
+        rest, _, query = rest.partition("?")
+        host, _, path = rest.partition("/")
+        return Location(f"{scheme}://{host}", posixpath.normpath("/" + unquote(path).strip("/")), query)
+
+    def __str__(self) -> str:
+        """Text that `Location.of` reads back."""
+        if self.is_local:
+            return self.path
+        return self.root + quote(self.path) + (f"?{self.query}" if self.query else "")
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.root, posixpath.normpath(posixpath.join(self.path, name)), self.query)
+
+    @property
+    def is_local(self) -> bool:
+        return not self.root
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def suffix(self) -> str:
+        """The extension, in lower case."""
+        return posixpath.splitext(self.path)[1].lower()
+
+    @property
+    def parent(self) -> "Location":
+        return self / ".."
+
+    @property
+    def arrow(self) -> tuple[fs.FileSystem, str]:
+        """The pyarrow filesystem, and this location's path in it."""
+        filesystem, base = _filesystem(self.root, self.query)
+        return filesystem, self.path if self.is_local else (base.rstrip("/") + self.path).rstrip("/")
+
+    @contextmanager
+    def _explaining(self, action: str) -> Iterator[tuple[fs.FileSystem, str]]:
+        try:
+            yield self.arrow
+        except FileNotFoundError:
+            raise UserError(f"Cannot {action} {self}: no such file or folder. Check the path.") from None
+        except OSError as error:
+            fix = "Free some space or fix the access, then" if action == "write" else "Fix the access, then"
+            raise UserError(f"Cannot {action} {self}: {error}. {fix} run the same command again.") from None
+
+    def _info(self) -> fs.FileInfo:
+        with self._explaining("read") as (filesystem, path):
+            return filesystem.get_file_info(path)
+
+    def exists(self) -> bool:
+        return bool(self._info().type != fs.FileType.NotFound)
+
+    def is_dir(self) -> bool:
+        return bool(self._info().type == fs.FileType.Directory)
+
+    def size(self) -> int:
+        return int(self._info().size or 0)
+
+    def files(self, recursive: bool = True) -> list[str]:
+        """The sorted relative names of the files below this folder; none if it does not exist."""
+        with self._explaining("list") as (filesystem, path):
+            found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=recursive))
+        names = (info.path[len(path) :].lstrip("/") for info in found if info.is_file)
+        return sorted(name for name in names if not name.endswith(PARTIAL_SUFFIX))
+
+    def open(self) -> IO[bytes]:
+        """A seekable stream of the file's bytes."""
+        with self._explaining("read") as (filesystem, path):
+            return Path(path).open("rb") if self.is_local else filesystem.open_input_file(path)
+
+    def read(self) -> bytes:
+        with self._explaining("read"), self.open() as stream:
+            return stream.read()
+
+    def write(self, content: bytes | str) -> None:
+        """Write the whole file, or leave what was there: no reader ever sees half of it."""
+        data = content.encode() if isinstance(content, str) else content
+        with self.writing() as stream:
+            stream.write(data)
+
+    @contextmanager
+    def writing(self) -> Iterator[IO[bytes]]:
+        """Like `write`, for content that comes in pieces."""
+        with self._explaining("write") as (filesystem, path):
+            if self.is_local:
+                with _replacing(Path(path)) as stream:
+                    yield stream
+                return
+            # An object store publishes whatever was sent when a stream closes, even after an error.
+            pieces = pyarrow.BufferOutputStream()
+            yield pieces
+            with filesystem.open_output_stream(path, compression=None) as upload:
+                upload.write(pieces.getvalue())
+
+    def delete(self) -> None:
+        """Remove this file or folder, if it exists."""
+        with self._explaining("delete") as (filesystem, path):
+            if self.is_dir():
+                filesystem.delete_dir(path)
+            elif self.exists():
+                filesystem.delete_file(path)
+
+    def local(self, version: str | None = None) -> Path:
+        """A path on this machine. A remote file is fetched once for each `version` (default: its size and date)."""
+        if self.is_local:
+            return Path(self.path)
+        if version is None:
+            info = self._info()
+            version = f"{info.size} {info.mtime_ns}"
+        copy = cache_folder() / hashlib.sha256(f"{self} {version}".encode()).hexdigest()[:24] / self.name
+        if not copy.exists():
+            with self._explaining("fetch"), self.open() as source, _replacing(copy) as target:
+                shutil.copyfileobj(source, target, 8 << 20)
+        return copy
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("wb") as stream:
+            yield stream
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    """Where this machine keeps copies of remote files. Only its owner may read it: shards hold patients' images."""
+    folder = Path(os.environ.get("CFX_CACHE") or Path.home() / ".cache" / "cfx-dist")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
