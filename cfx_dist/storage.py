@@ -110,10 +110,14 @@ class Location:
 
     def files(self, recursive: bool = True) -> list[str]:
         """The sorted relative names of the files below this folder; none if it does not exist."""
+        return list(self.stats(recursive))
+
+    def stats(self, recursive: bool = True) -> dict[str, tuple[int, int]]:
+        """Like `files`, with each file's size and the time of its last change in nanoseconds."""
         with self._explaining("list") as (filesystem, path):
             found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=recursive))
-        names = (info.path[len(path) :].lstrip("/") for info in found if info.is_file)
-        return sorted(name for name in names if not name.endswith(PARTIAL_SUFFIX))
+        files = (info for info in found if info.is_file and not info.path.endswith(PARTIAL_SUFFIX))
+        return dict(sorted((info.path[len(path) :].lstrip("/"), (info.size, info.mtime_ns or 0)) for info in files))
 
     def open(self) -> IO[bytes]:
         """A seekable stream of the file's bytes."""

@@ -1,0 +1,40 @@
+"""Data that needs no download: the chest phantoms, and scikit-learn's digits."""
+
+import numpy as np
+import pandas as pd
+
+from cfx_dist.config.pack import PackSettings
+from cfx_dist.data.catalog import Catalog, make_rows
+from cfx_dist.data.phantom import Phantoms
+from cfx_dist.data.samples import Arrays
+
+TAG_AGREEMENT = {"phantom": None, "phantom-tagged": 0.9, "phantom-independent": 0.5}
+NAMES = (*TAG_AGREEMENT, "digits")
+PHANTOM_COUNT = 3000
+DIGIT_SIZE = 32
+
+
+def read_builtin(name: str, settings: PackSettings) -> Catalog:
+    return _digits(settings) if name == "digits" else _phantoms(name, settings)
+
+
+def _phantoms(name: str, settings: PackSettings) -> Catalog:
+    numbers = np.arange(settings.count or PHANTOM_COUNT)
+    effusion = numbers % 2 == 1
+    columns = pd.DataFrame({"effusion": effusion})
+    tag = np.zeros_like(effusion)
+    if (agreement := TAG_AGREEMENT[name]) is not None:
+        agrees = numbers // 2 % 10 < round(10 * agreement)
+        columns["tag"] = tag = effusion == agrees
+    rows = make_rows([f"{name}-{number:05d}" for number in numbers], stamp=0)
+    return Catalog(Phantoms(settings.seed, numbers, effusion, tag), rows, columns, list(columns), finding="effusion")
+
+
+def _digits(settings: PackSettings) -> Catalog:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images = (digits.images[: settings.count, ..., None] * (255 / 16)).round().astype(np.uint8)
+    rows = make_rows([f"digit-{number:04d}" for number in range(len(images))], stamp=0)
+    columns = pd.DataFrame({"digit": pd.Categorical(digits.target[: settings.count])})
+    return Catalog(Arrays(images), rows, columns, ["digit"], shape=(DIGIT_SIZE, DIGIT_SIZE))

@@ -1,0 +1,162 @@
+"""Columns as people fill them in, turned into numbers with a meaning."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from cfx_dist.config.pack import PackSettings
+from cfx_dist.data.catalog import Catalog, find_column, need_column, plain
+from cfx_dist.data.manifest import Label
+from cfx_dist.errors import UserError
+
+PREFIX = "label:"
+MAX_CLASSES = 1000
+MAX_GRADES = 10  # a column of more whole numbers than this is a measurement, unless its name says otherwise
+CLASS_COLUMNS = ("label", "labels", "class", "cls", "category", "finding", "diagnosis")
+BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "-", "–", "—", "?"}
+ANSWERS = {
+    **dict.fromkeys(["yes", "y", "true", "positive", "pos", "present", "ja", "oui", "wahr", "vrai"], 1.0),
+    **dict.fromkeys(["no", "n", "false", "negative", "neg", "absent", "nein", "non", "falsch", "faux"], 0.0),
+    "uncertain": -1.0,
+}
+HEALTHY = re.compile(r"(normal|healthy|negative|neg|benign|control|absent|false|none|no|not|non|without|ok)s?(\b|_)")
+
+
+class NotALabel(UserError):
+    """Why a column cannot be a label. It stops the command only if the user counts on that column."""
+
+
+def add_labels(catalog: Catalog, settings: PackSettings) -> tuple[list[Label], str | None]:
+    """Give `catalog.rows` a float32 column for each label, and return the labels and the finding."""
+    named = [need_column(catalog.columns, name, "--labels") for name in settings.labels]
+    candidates = named or catalog.label_columns
+    if settings.finding:
+        finding: str | None = need_column(catalog.columns, settings.finding, "--finding")
+    else:
+        usual = find_column(candidates, catalog.finding or "label", *CLASS_COLUMNS, "target")
+        finding = candidates[0] if len(candidates) == 1 and named else usual
+    labels, numbers = [], {}
+    for name in dict.fromkeys([*candidates, *([finding] if finding else [])]):
+        try:
+            label, numbers[name] = _read(name, catalog.columns[name], catalog.coded, name == finding or name in named)
+            labels.append(label)
+        except NotALabel as reason:
+            if name in named or (name == finding and (settings.finding or catalog.columns[name].ne("").any())):
+                raise UserError(f"{reason} Correct the column, or name the labels to keep with --labels.") from None
+            catalog.notes.append(f"Not kept as a label: {reason}")
+    if finding not in numbers:
+        finding = labels[0].name if len(labels) == 1 else None
+    catalog.rows = catalog.rows.assign(**{PREFIX + name: values for name, values in numbers.items()})
+    _settle(catalog, labels, finding, settings)
+    return labels, finding
+
+
+def _settle(catalog: Catalog, labels: list[Label], finding: str | None, settings: PackSettings) -> None:
+    """Apply the policies for uncertain and blank labels."""
+    blank = {"auto": "negative" if catalog.coded else "unknown"}.get(settings.blank, settings.blank)
+    binary = [PREFIX + label.name for label in labels if label.kind == "binary"]
+    if "drop" in (blank, settings.uncertain):
+        if finding is None:
+            raise UserError("`drop` needs to know which label matters. Name it with --finding.")
+        if blank == "drop":
+            catalog.keep(catalog.rows[PREFIX + finding].notna(), f"'{finding}' is blank")
+        if settings.uncertain == "drop" and PREFIX + finding in binary:
+            catalog.keep(catalog.rows[PREFIX + finding] != -1, f"'{finding}' is uncertain")
+    if blank == "drop":
+        blank = "negative" if catalog.coded else "unknown"
+    counts = {"uncertain": 0, "blank": 0}
+    fates = {"uncertain": settings.uncertain.replace("drop", "unknown"), "blank": blank}
+    for column in binary:
+        values = catalog.rows[column].to_numpy(copy=True)
+        for kind, cells in (("uncertain", values == -1), ("blank", np.isnan(values))):
+            counts[kind] += int(cells.sum())
+            values[cells] = {"negative": 0, "positive": 1, "unknown": np.nan}[fates[kind]]
+        if settings.blank == "auto" and column == f"{PREFIX}{finding}" and np.isnan(values).any() and 0 not in values:
+            raise UserError(
+                f"'{finding}' marks some images and leaves the others blank, so none is negative. "
+                "If a blank means no, add --blank negative; if it means not known, add --blank unknown."
+            )
+        catalog.rows[column] = values
+    catalog.notes += [f"Read {n:,} {kind} labels as {fates[kind]} (--{kind})." for kind, n in counts.items() if n]
+
+
+def to_number(text: str) -> float | None:
+    """The number in a cell, with a decimal point or comma; NaN for a blank; None for anything else."""
+    text = text.strip().casefold().replace("−", "-").lstrip("'")
+    if text in BLANKS:
+        return np.nan
+    return float(text.replace(",", ".")) if re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", text) else None
+
+
+def _read(name: str, column: pd.Series, coded: bool, wanted: bool) -> tuple[Label, np.ndarray]:
+    """A column's meaning and its float32 values. In a binary label, -1 is uncertain."""
+    codes, distinct = pd.factorize(column)
+    texts = [" ".join(str(cell).split()) for cell in distinct]
+    is_text = isinstance(column.dtype, pd.StringDtype)
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        label, values = _classes(name, texts, texts)
+    elif not is_text:
+        values = [float(cell) for cell in distinct]
+        label, values = _numbers(name, values, column.dtype.kind != "f" and len(values) <= MAX_CLASSES, coded)
+    else:
+        label, values = _text(name, texts, np.bincount(codes, minlength=len(texts)), coded, wanted)
+    return label, np.array([*values, np.nan], np.float32)[codes]
+
+
+def _text(name: str, texts: list[str], counts: np.ndarray, coded: bool, wanted: bool) -> tuple[Label, list[float]]:
+    parsed = [ANSWERS.get(text.casefold(), to_number(text)) for text in texts]
+    words = [text for text, number in zip(texts, parsed, strict=True) if number is None]
+    numbers = [np.nan if number is None else number for number in parsed]
+    filled = int(counts[~np.isnan(numbers)].sum())
+    if not words:
+        if not filled and not coded:
+            raise NotALabel(f"'{name}' is empty.")
+        commas = [text for text in texts if "," in text]
+        if commas and all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text) for text in commas):
+            raise NotALabel(f"'{name}' holds '{commas[0]}', whose comma may mark decimals or thousands.")
+        limit = MAX_CLASSES if find_column([name], *CLASS_COLUMNS) else min(MAX_GRADES, max(2, filled // 2))
+        whole = {number for number in numbers if not np.isnan(number)}
+        graded = len(whole) <= limit and all(number.is_integer() for number in whole)
+        return _numbers(name, numbers, graded, coded)
+    numerals = sum(count for text, count in zip(texts, counts, strict=True) if text[:1].isdigit() and text not in words)
+    if coded or 2 * numerals >= counts.sum():
+        raise NotALabel(f"'{name}' holds '{words[0][:40]}' among its numbers.")
+    keys = [None if text.casefold() in BLANKS else text.casefold() for text in texts]
+    different = len(set(keys) - {None})
+    # Names, dates and remarks are mostly different from row to row, and must not reach the manifest.
+    if different > MAX_CLASSES or (not wanted and 2 * different > counts[[key is not None for key in keys]].sum()):
+        raise NotALabel(f"'{name}' has {different:,} different values, so it reads as free text.")
+    commonest_first = np.argsort(-counts, kind="stable")
+    label, values = _classes(name, [texts[i] for i in commonest_first], [keys[i] for i in commonest_first])
+    return label, [values[rank] for rank in np.argsort(commonest_first)]
+
+
+def _numbers(name: str, numbers: list[float], graded: bool, coded: bool) -> tuple[Label, list[float]]:
+    known = {number for number in numbers if not np.isnan(number)}
+    if known <= {-1, 0, 1}:
+        signs = known == {-1, 1} and len(known) == len(set(map(str, numbers))) and not coded
+        classes = ["negative", "positive"] if find_column([name], *CLASS_COLUMNS, "target") else [f"no {name}", name]
+        return Label(name=name, kind="binary", classes=classes), [max(n, 0) for n in numbers] if signs else numbers
+    if coded:
+        raise NotALabel(f"'{name}' holds {max(known - {-1, 0, 1}):g}, where 1, 0, -1 or a blank belongs.")
+    if not graded:
+        return Label(name=name, kind="value"), numbers
+    keys = [None if np.isnan(number) else str(int(number)) for number in numbers]
+    return _classes(name, [key or "" for key in keys], keys)
+
+
+def _classes(name: str, texts: list[str], keys: list[str] | list[str | None]) -> tuple[Label, list[float]]:
+    """Cells with one key are one class, spelled as the first of them. A key of None is blank."""
+    spelling = {key: text for key, text in reversed(list(zip(keys, texts, strict=True))) if key is not None}
+    order = sorted(spelling, key=lambda key: (0, int(key), key) if re.fullmatch(r"-?\d+", key) else (1, 0, key))
+    if len(order) == 2 and _is_negative(order[1], order[0]) and not _is_negative(order[0], order[1]):
+        order.reverse()
+    index = {key: float(number) for number, key in enumerate(order)}
+    label = Label(name=name, kind="binary" if len(order) == 2 else "classes", classes=[spelling[key] for key in order])
+    return label, [np.nan if key is None else index[key] for key in keys]
+
+
+def _is_negative(name: str, other: str) -> bool:
+    negations = {prefix + plain(other) for prefix in ("no", "non", "not")} | {"nofinding", "nofindings"}
+    return bool(HEALTHY.match(name.casefold())) or plain(name) in negations or plain(other) == "un" + plain(name)

@@ -1,0 +1,57 @@
+"""Whose image each one is: from a column, from its path, or from its DICOM header."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+
+from cfx_dist.config.pack import PackSettings
+from cfx_dist.data.catalog import MISSING, Catalog, find_column, need_column, plain
+from cfx_dist.data.images import DICOM_SUFFIXES, SUFFIXES
+from cfx_dist.data.labels import BLANKS
+from cfx_dist.data.samples import Files
+
+PATIENT_COLUMNS = (
+    *(f"{who} {tag}" for who in ("patient", "subject", "participant", "person", "pat", "pt") for tag in ("id", "no")),
+    *("patient", "subject", "participant", "person", "patient number", "patient nr", "id patient", "pid", "mrn"),
+    *("patient name", "case id", "case"),
+)
+HEADER_READERS = 16
+
+
+def patient_column(columns: list[str], settings: PackSettings) -> str | None:
+    if settings.patient_column is None or plain(settings.patient_column) == "none":
+        return find_column(columns, *PATIENT_COLUMNS)
+    return need_column(columns, settings.patient_column, "--patient-column")
+
+
+def find_patients(catalog: Catalog, settings: PackSettings) -> None:
+    """Fill in `rows.patient`, with one spelling for each patient."""
+    rows = catalog.rows
+    if plain(settings.patient_column or "") == "none":
+        rows["patient"] = ""
+        return
+    if column := patient_column(list(catalog.columns), settings):
+        ids = catalog.columns[column].astype(str).fillna("")
+    elif (ids := rows["patient"]).eq("").all():
+        pattern = re.compile(settings.patient_pattern)
+        matches = map(pattern.search, rows["name"].tolist())
+        ids = pd.Series([match[match.lastindex or 0] if match else "" for match in matches], rows.index, dtype=str)
+        if isinstance(catalog.samples, Files):
+            ids = _with_dicom_ids(ids, catalog, catalog.samples)
+    # A spreadsheet may have saved 007 as 7 or 7.0 in some rows.
+    ids = ids.str.strip().str.lower().str.replace(r"^0*(\d+)([.,]0+)?$", r"\1", regex=True)
+    rows["patient"] = ids.mask(ids.isin(BLANKS), "")
+    if isinstance(catalog.samples, Files) and rows["patient"].eq("").all():
+        catalog.notes.append("No patients are named (--patient-column, --patient-pattern), so each image is its own.")
+
+
+def _with_dicom_ids(ids: pd.Series, catalog: Catalog, files: Files) -> pd.Series:
+    names = catalog.rows["name"][(ids == "") & (catalog.rows["stamp"] != MISSING)]
+    names = names[~names.str.lower().str.endswith(tuple(set(SUFFIXES) - set(DICOM_SUFFIXES)))]
+    if not names.empty:
+        from cfx_dist.data.dicom import patient_of
+
+        with ThreadPoolExecutor(HEADER_READERS) as readers:
+            ids[names.index] = list(readers.map(patient_of, [files.folder / name for name in names]))
+    return ids

@@ -1,0 +1,130 @@
+"""Writing one shard: the work that `cfx pack` spreads over cores or a cluster."""
+
+import hashlib
+import io
+import json
+import tarfile
+import zipfile
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import BaseModel
+
+from cfx_dist.data.images import encode_image, fit_image
+from cfx_dist.data.manifest import Fit, Shard
+from cfx_dist.data.samples import Samples
+from cfx_dist.errors import UserError
+from cfx_dist.storage import Location
+
+WORK = ".packing"  # the folder of receipts, which goes when the manifest is written
+
+
+@dataclass(frozen=True)
+class ShardJob:
+    out: Location
+    name: str
+    digest: str  # of what goes into the shard
+    samples: Samples
+    names: list[str]
+    label_names: list[str]
+    labels: np.ndarray  # float32 [N, len(label_names)]
+    shape: tuple[int, ...]
+    fit: Fit
+    extension: str
+    stop_at_colour: bool
+    skip_damaged: bool
+
+
+class Receipt(BaseModel):
+    """A finished shard. It is stored after the shard's other files, so it vouches for them."""
+
+    shard: Shard
+    digest: str
+    shape: tuple[int, ...]
+    skipped: dict[int, str]  # the reason, by position in the job
+    regions: list[str]
+
+
+@dataclass(frozen=True)
+class ColourFound:
+    """The job took its images to be grey, and this one is not."""
+
+    name: str
+
+
+def write_shard(job: ShardJob) -> Receipt | ColourFound | UserError:
+    """A user's mistake is returned and not raised, so that no pool or cluster wraps or retries it."""
+    try:
+        return _write(job)
+    except UserError as error:
+        return error
+
+
+def _write(job: ShardJob) -> Receipt | ColourFound:
+    tar, index = bytearray(), []
+    skipped: dict[int, str] = {}
+    regions: dict[str, list[np.ndarray]] = {}
+    for position, name in enumerate(job.names):
+        try:
+            sample = job.samples.read(position, name, max(job.shape[:2]))
+        except UserError as error:
+            if not job.skip_damaged:
+                raise UserError(f"{error} To pack without such images, add --skip-damaged.") from None
+            skipped[position] = str(error)
+            continue
+        values = sample.values
+        if values.ndim == 3:
+            if job.stop_at_colour and values.shape[2] > job.shape[2]:
+                return ColourFound(name)
+            values = fit_image(values, job.shape, job.fit)
+        for feature, region in sample.regions.items():
+            mask = fit_image(region[..., None] * np.uint8(255), (*job.shape[:2], 1), job.fit)
+            regions.setdefault(feature, []).append(mask[..., 0] > 127)
+        labels = [None if np.isnan(value) else float(value) for value in job.labels[position]]
+        key = f"{job.name}-{len(index):04d}"
+        image = _append(tar, key, job.extension, encode_image(values, job.extension))
+        text = _append(tar, key, "json", json.dumps(dict(zip(job.label_names, labels, strict=True))).encode())
+        index.append(f"{image} {text}\n")
+    tar += bytes(2 * tarfile.BLOCKSIZE + -(len(tar) + 2 * tarfile.BLOCKSIZE) % tarfile.RECORDSIZE)
+
+    if index:
+        with (job.out / f"{job.name}.tar").writing() as stream:
+            stream.write(tar)
+        (job.out / f"{job.name}.idx").write(f"v1.2 {len(index)}\n{''.join(index)}")
+    for feature, masks in regions.items():
+        region_file(job.out, job.name, feature).write(np.packbits(masks).tobytes())
+    shard = Shard(name=job.name, count=len(index), size=len(tar), sha256=hashlib.sha256(tar).hexdigest())
+    receipt = Receipt(shard=shard, digest=job.digest, shape=job.shape, skipped=skipped, regions=list(regions))
+    (job.out / WORK / f"{job.name}.json").write(receipt.model_dump_json())
+    return receipt
+
+
+def _append(tar: bytearray, key: str, extension: str, content: bytes) -> str:
+    """Add a member, and return its entry in DALI's index."""
+    member = tarfile.TarInfo(f"{key}.{extension}")
+    member.size = len(content)
+    tar += member.tobuf(tarfile.USTAR_FORMAT)
+    entry = f"{extension} {len(tar)} {member.size} {member.name}"
+    tar += content + bytes(-member.size % tarfile.BLOCKSIZE)
+    return entry
+
+
+def region_file(out: Location, shard: str, feature: str) -> Location:
+    return out / WORK / f"{shard}.{feature}.bits"
+
+
+def join_regions(out: Location, split: str, receipts: list[Receipt]) -> None:
+    """Write `<split>.regions.npz` from the shards' masks, holding one shard's at a time."""
+    sides = receipts[0].shape[:2]
+    header = {"descr": "|b1", "fortran_order": False, "shape": (sum(r.shard.count for r in receipts), *sides)}
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for feature in receipts[0].regions:
+            entry = zipfile.ZipInfo(f"{feature}.npy")
+            entry.compress_type = zipfile.ZIP_DEFLATED
+            with archive.open(entry, "w", force_zip64=True) as member:
+                np.lib.format.write_array_header_1_0(member, header)
+                for receipt in receipts:
+                    bits = np.frombuffer(region_file(out, receipt.shard.name, feature).read(), np.uint8)
+                    member.write(np.unpackbits(bits, count=receipt.shard.count * sides[0] * sides[1]).tobytes())
+    (out / f"{split}.regions.npz").write(content.getvalue())

@@ -1,0 +1,131 @@
+"""Label tables: a row for each image."""
+
+import re
+
+import pandas as pd
+
+from cfx_dist.config.pack import PackSettings
+from cfx_dist.data.catalog import Catalog, find_column, make_rows, need_column
+from cfx_dist.data.layouts import Layout, mimic_labels, recognise
+from cfx_dist.data.locate import locate
+from cfx_dist.data.patients import PATIENT_COLUMNS, patient_column
+from cfx_dist.data.samples import Files
+from cfx_dist.data.sheets import TABLE_SUFFIXES, read_cells, read_header
+from cfx_dist.data.splits import SPLIT_NAMES
+from cfx_dist.errors import UserError
+from cfx_dist.storage import Location
+
+SPLIT_COLUMNS = ("split", "set", "subset", "partition", "data split", "dataset", "fold")
+IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|uid|index|name|date|dob|birth|accession|unnamed)([\W_].*)?)|.*[a-z]I[Dd]")
+
+
+def tables_in(folder: Location, names: list[str], settings: PackSettings) -> tuple[list[Location], list[str]]:
+    """Those of a folder's files that label its images, and a note of the choice."""
+    files = [folder / name for name in names if name.lower().endswith(TABLE_SUFFIXES)]
+    headers = {file: header for file in files if (header := read_header(file, settings))}
+    tables = mimic_labels(headers)[:1] or [file for file, header in headers.items() if header.path_column]
+    tables = [file for file in tables if not file.name.startswith("BBox_List")]  # NIH's boxes, beside its labels
+    if not tables:
+        if headless := [file for file, header in headers.items() if header.line < 0]:
+            return headless[:1], []
+        return [], [f"Ignored {file.name}: it has no column of image paths (--path-column)." for file in files]
+    listed = ", ".join(file.name for file in tables)
+    if len(tables) > 1 and len({_split_of(file) for file in tables} - {""}) < len(tables):
+        raise UserError(f"{folder} holds several label tables: {listed}. Give the one that you mean as the source.")
+    return tables, [f"Using the labels in {listed}."]
+
+
+def _split_of(file: Location) -> str:
+    words = re.findall("[a-z]+", file.name.lower())
+    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "")
+
+
+def read_tables(files: list[Location], settings: PackSettings) -> Catalog:
+    """One table, or several that are each named after their split."""
+    layouts = [_read_layout(file, settings) for file in files]
+    layout = layouts[0]
+    cells = pd.concat([part.cells for part in layouts], ignore_index=True).fillna("")
+    paths = pd.concat([part.paths for part in layouts], ignore_index=True)
+    split_column = _split_column(cells, settings)
+    if split_column:
+        splits = cells[split_column]
+    else:
+        own = [_split_of(file) if len(files) > 1 else "" for file in files]
+        splits = pd.Series(own).repeat([len(part.paths) for part in layouts]).reset_index(drop=True)
+
+    named = paths != ""
+    if not named.any():
+        raise UserError(f"{files[0]} names no images. Add a row for each image.")
+    notes = [note for part in layouts[:1] for note in part.notes]
+    if not named.all():
+        notes.append(f"Dropped {(~named).sum():,} of {len(named):,}: the row names no image.")
+        cells, paths, splits = (part[named].reset_index(drop=True) for part in (cells, paths, splits))  # type: ignore[assignment]
+    base = Location.of(settings.images) if settings.images else files[0].parent
+    if not base.is_dir():
+        raise UserError(f"--images: {base} is not a folder. Check the path.")
+    folder, names, stamps, unnamed = locate(paths, base)
+    if unnamed:
+        notes.append(f"Left out {unnamed:,} images in the folder that the table does not name.")
+    if not split_column and len(files) == 1:
+        splits = _splits_in(paths)
+
+    labels = layout.labels
+    if labels is None:
+        others = {layout.path_column, split_column, patient_column(list(cells), settings)}
+        labels = label_candidates([column for column in cells.columns if column not in others])
+    rows = make_rows(names, stamps, split=splits)
+    catalog = Catalog(Files(folder), rows, cells, labels, coded=layout.coded, notes=notes)
+    _drop_repeats(catalog, files[0])
+    return catalog
+
+
+def label_candidates(columns: list[str]) -> list[str]:
+    """The columns whose names do not mark them as identifiers, which must stay out of the shards."""
+    return [
+        column
+        for column in columns
+        if re.match("(?i)class|label|category", column)
+        or not (IDENTIFIER.fullmatch(column) or find_column([column], *PATIENT_COLUMNS))
+    ]
+
+
+def _read_layout(file: Location, settings: PackSettings) -> Layout:
+    cells, path_column = read_cells(file, settings)
+    if settings.path_column:
+        path_column = need_column(cells.columns, settings.path_column, "--path-column")
+    return recognise(file, cells, path_column, settings)
+
+
+def _split_column(cells: pd.DataFrame, settings: PackSettings) -> str | None:
+    if settings.split_column:
+        return need_column(cells.columns, settings.split_column, "--split-column")
+    for name in SPLIT_COLUMNS:
+        column = find_column(cells.columns, name)
+        if column and (name == "split" or cells[column].str.lower().isin(SPLIT_NAMES).any()):
+            return column
+    return None
+
+
+def _splits_in(paths: pd.Series) -> pd.Series | str:
+    """The splits that the paths' folders name, if every path names one and they are not all the same."""
+    folders = "/" + paths.str.lower().str.replace("\\", "/", regex=False)
+    splits = pd.Series("", paths.index)
+    for word, split in SPLIT_NAMES.items():
+        splits = splits.mask(folders.str.contains(f"/{word}/", regex=False), split)
+    return splits if splits.ne("").all() and splits.nunique() > 1 else ""
+
+
+def _drop_repeats(catalog: Catalog, file: Location) -> None:
+    names = catalog.rows["name"]
+    repeated = names.duplicated(keep=False)
+    if not repeated.any():
+        return
+    versions = catalog.columns.loc[repeated, catalog.label_columns].set_index(names[repeated])
+    differs = versions.groupby(level=0).nunique() > 1
+    if differs.any(axis=None):
+        name = differs.any(axis=1).idxmax()
+        raise UserError(
+            f"{file} has several rows for {name}, which differ in '{differs.loc[name].idxmax()}'. "
+            "Keep one row for each image."
+        )
+    catalog.keep(~names.duplicated(), "the row repeats an earlier one")
