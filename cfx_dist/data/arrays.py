@@ -34,8 +34,8 @@ def read_arrays(file: Location) -> Catalog:
         rows.append(make_rows(names, zlib.crc32(np.ascontiguousarray(part["x"]).data), patients, split))
         columns.append(pd.DataFrame(part["y"].reshape(count, -1)) if "y" in part else pd.DataFrame(index=range(count)))
     labels = _named(pd.concat(columns, ignore_index=True), {p["y"].dtype.kind for p in parts.values() if "y" in p})
-    shape = values.shape[1:3]
-    return Catalog(Arrays(values), pd.concat(rows, ignore_index=True), labels, list(labels), shape=shape, notes=notes)
+    table = pd.concat(rows, ignore_index=True)
+    return Catalog(Arrays(values), table, labels, list(labels.columns), shape=values.shape[1:3], notes=notes)
 
 
 def _parts(file: Location) -> dict[str, dict[str, np.ndarray]]:

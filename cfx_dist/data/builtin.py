@@ -27,7 +27,9 @@ def _phantoms(name: str, settings: PackSettings) -> Catalog:
         agrees = numbers // 2 % 10 < round(10 * agreement)
         columns["tag"] = tag = effusion == agrees
     rows = make_rows([f"{name}-{number:05d}" for number in numbers], stamp=0)
-    return Catalog(Phantoms(settings.seed, numbers, effusion, tag), rows, columns, list(columns), finding="effusion")
+    return Catalog(
+        Phantoms(settings.seed, numbers, effusion, tag), rows, columns, list(columns.columns), finding="effusion"
+    )
 
 
 def _digits(settings: PackSettings) -> Catalog:

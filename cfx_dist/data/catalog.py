@@ -1,6 +1,7 @@
 """What every kind of source is turned into before any image is decoded."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -23,6 +24,7 @@ class Catalog:
     finding: str | None = None
     shape: tuple[int, ...] | None = None  # [H, W] or [D], where all the samples share one
     coded: bool = False  # labels are 1, 0, -1 for uncertain, and blank for not mentioned
+    groups: pd.Series | None = None  # folders that probably hold one patient each, for want of better
     notes: list[str] = field(default_factory=list)
 
     def keep(self, wanted: pd.Series, why_not: str) -> None:
@@ -35,12 +37,12 @@ class Catalog:
 
 
 def make_rows(names: Iterable[str], stamp: object, patient: object = "", split: object = "") -> pd.DataFrame:
-    return pd.DataFrame({"name": pd.Series(names, dtype=str), "stamp": stamp, "patient": patient, "split": split})
+    return pd.DataFrame({"name": pd.Series(list(names), dtype=str), "stamp": stamp, "patient": patient, "split": split})
 
 
 def plain(name: str) -> str:
     """A name without the case, spaces and punctuation in which its spellings differ."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def find_column(columns: Iterable[str], *names: str) -> str | None:

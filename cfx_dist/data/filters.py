@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from cfx_dist.data.catalog import Catalog, need_column
-from cfx_dist.data.labels import ANSWERS, to_number
+from cfx_dist.data.labels import ANSWERS, tidy, to_number
 from cfx_dist.errors import UserError, suggest
 
 COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -46,6 +46,6 @@ def apply_filter(catalog: Catalog, condition: str) -> None:
 
 def _meaning(cell: str) -> str:
     """The same for `1`, `1.0` and `yes`, and for `AP` and `ap`."""
-    text = cell.strip().casefold()
+    text = tidy(cell).casefold()
     number = ANSWERS.get(text, to_number(text))
     return text if number is None else str(number)

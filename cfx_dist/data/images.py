@@ -2,23 +2,24 @@
 
 import io
 import posixpath
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageChops, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, ImageOps, UnidentifiedImageError
 
 from cfx_dist.data.manifest import Fit
 from cfx_dist.errors import UserError
 from cfx_dist.storage import Location
 
-MAX_PIXELS = 120_000_000
+MAX_PIXELS = 80_000_000
 DICOM_SUFFIXES = (".dcm", ".dicom")
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", *DICOM_SUFFIXES)
+FIRST_DICOM_GROUPS = (b"\x02\x00", b"\x08\x00")  # how a file without the preamble starts
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
 GREY_TOLERANCE = 3  # lossy codecs move the channels of a grey picture this far apart
 BIT_DEPTHS = (8, 10, 12, 14, 16)
 JPEG_QUALITY = 95
+OTHER_BYTE_ORDER = {f"{mode};16{a}": f"{mode};16{b}" for mode in ("RGB", "RGBA") for a, b in ("BL", "LB", "NB")}
 
 
 def load_image(data: bytes, name: str, shape: Sequence[int], fit: Fit) -> np.ndarray:
@@ -32,12 +33,11 @@ def read_image(data: bytes, name: str, *, shrink_towards: int | None = None) -> 
     With `shrink_towards`, a large JPEG is decoded at a fraction of its size that leaves twice as many pixels a side.
     """
     try:
-        with warnings.catch_warnings(action="ignore"):
-            if _has_dicom_mark(data) or (name.lower().endswith(DICOM_SUFFIXES) and data[:2] in (b"\2\0", b"\x08\0")):
-                from cfx_dist.data.dicom import read_dicom
+        if _has_dicom_mark(data) or (name.lower().endswith(DICOM_SUFFIXES) and data[:2] in FIRST_DICOM_GROUPS):
+            from cfx_dist.data.dicom import read_dicom
 
-                return without_false_colour(read_dicom(data, name))
-            return without_false_colour(_decode(data, name, shrink_towards))
+            return without_false_colour(read_dicom(data, name))
+        return without_false_colour(_decode(data, name, shrink_towards))
     except (UserError, MemoryError):
         raise
     except Image.DecompressionBombError:
@@ -54,13 +54,15 @@ def _decode(data: bytes, name: str, shrink_towards: int | None) -> np.ndarray:
     check_size(name, image.height, image.width, 1 if image.format in ("JPEG", "MPO") else _pages(image))
     if shrink_towards:
         image.draft(None, (2 * shrink_towards, 2 * shrink_towards))
-    low_bytes = _low_bytes(data) if image.format == "PNG" and image.mode in ("RGB", "RGBA") else None
+    low_bytes = _low_bytes(data) if image.format in ("PNG", "TIFF") and image.mode in ("RGB", "RGBA") else None
+    zero_is_white = image.format == "TIFF" and image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
     ImageOps.exif_transpose(image, in_place=True)
     if low_bytes is not None:
         pixels = np.asarray(image).astype(np.uint16) << 8 | low_bytes
         image = Image.fromarray(np.dstack([to_8_bits(pixels[..., :3]), np.asarray(image)[..., 3:]]))
     if image.mode.startswith(("I", "F")):
-        return to_8_bits(np.asarray(image))
+        grey = to_8_bits(np.asarray(image))
+        return 255 - grey if zero_is_white else grey
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return np.asarray(image if image.mode in ("L", "RGB") else image.convert("RGB"))
@@ -77,13 +79,17 @@ def _pages(image: Image.Image) -> int:
     return count - preview
 
 
-def _low_bytes(png: bytes) -> np.ndarray | None:
-    """The bytes that Pillow discards from a 16-bit colour PNG, which hold most of any 12-bit data."""
-    image = Image.open(io.BytesIO(png), formats=["PNG"])
-    layout = image.tile[0].args
-    if layout not in ("RGB;16B", "RGBA;16B"):
-        return None
-    image.tile = [image.tile[0]._replace(args=str(layout).replace("16B", "16L"))]
+def _low_bytes(data: bytes) -> np.ndarray | None:
+    """The bytes that Pillow discards from 16-bit colour, which hold most of any 12-bit data.
+
+    Decoding with the byte order reversed makes it keep those instead.
+    """
+    image = Image.open(io.BytesIO(data), formats=FORMATS)
+    for number, tile in enumerate(image.tile):
+        layout, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
+        if layout not in OTHER_BYTE_ORDER:
+            return None
+        image.tile[number] = tile._replace(args=(OTHER_BYTE_ORDER[layout], *rest) if rest else OTHER_BYTE_ORDER[layout])
     return np.asarray(ImageOps.exif_transpose(image))
 
 

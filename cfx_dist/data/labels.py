@@ -1,6 +1,7 @@
 """Columns as people fill them in, turned into numbers with a meaning."""
 
 import re
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -14,12 +15,15 @@ PREFIX = "label:"
 MAX_CLASSES = 1000
 MAX_GRADES = 10  # a column of more whole numbers than this is a measurement, unless its name says otherwise
 CLASS_COLUMNS = ("label", "labels", "class", "cls", "category", "finding", "diagnosis")
-BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "-", "–", "—", "?"}
+BLANKS = {"", "na", "n/a", "#n/a", "#div/0!", "#value!", "nan", "null", "-", "–", "—", "?"}
 ANSWERS = {
-    **dict.fromkeys(["yes", "y", "true", "positive", "pos", "present", "ja", "oui", "wahr", "vrai"], 1.0),
+    **dict.fromkeys(["yes", "y", "x", "true", "positive", "pos", "present", "ja", "oui", "wahr", "vrai"], 1.0),
     **dict.fromkeys(["no", "n", "false", "negative", "neg", "absent", "nein", "non", "falsch", "faux"], 0.0),
     "uncertain": -1.0,
 }
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?")
+GROUPED_DIGITS = re.compile(r"[-+]?[1-9]\d{0,2}(?P<mark>[,. '])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
+EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 HEALTHY = re.compile(r"(normal|healthy|negative|neg|benign|control|absent|false|none|no|not|non|without|ok)s?(\b|_)")
 
 
@@ -29,10 +33,10 @@ class NotALabel(UserError):
 
 def add_labels(catalog: Catalog, settings: PackSettings) -> tuple[list[Label], str | None]:
     """Give `catalog.rows` a float32 column for each label, and return the labels and the finding."""
-    named = [need_column(catalog.columns, name, "--labels") for name in settings.labels]
+    named = [need_column(catalog.columns.columns, name, "--labels") for name in settings.labels]
     candidates = named or catalog.label_columns
     if settings.finding:
-        finding: str | None = need_column(catalog.columns, settings.finding, "--finding")
+        finding: str | None = need_column(catalog.columns.columns, settings.finding, "--finding")
     else:
         usual = find_column(candidates, catalog.finding or "label", *CLASS_COLUMNS, "target")
         finding = candidates[0] if len(candidates) == 1 and named else usual
@@ -81,18 +85,25 @@ def _settle(catalog: Catalog, labels: list[Label], finding: str | None, settings
     catalog.notes += [f"Read {n:,} {kind} labels as {fates[kind]} (--{kind})." for kind, n in counts.items() if n]
 
 
+def tidy(cell: object) -> str:
+    """A cell as text, with one kind of space, letter and digit."""
+    return " ".join(unicodedata.normalize("NFKC", str(cell)).replace("\0", "").split())
+
+
 def to_number(text: str) -> float | None:
     """The number in a cell, with a decimal point or comma; NaN for a blank; None for anything else."""
-    text = text.strip().casefold().replace("−", "-").lstrip("'")
+    text = tidy(text).casefold().replace("−", "-").lstrip("'")
     if text in BLANKS:
         return np.nan
-    return float(text.replace(",", ".")) if re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", text) else None
+    if (grouped := GROUPED_DIGITS.fullmatch(text)) and not EITHER_WAY.fullmatch(text):
+        text = text.replace(grouped["mark"], "")
+    return float(text.replace(",", ".")) if NUMBER.fullmatch(text) else None
 
 
 def _read(name: str, column: pd.Series, coded: bool, wanted: bool) -> tuple[Label, np.ndarray]:
     """A column's meaning and its float32 values. In a binary label, -1 is uncertain."""
     codes, distinct = pd.factorize(column)
-    texts = [" ".join(str(cell).split()) for cell in distinct]
+    texts = [tidy(cell) for cell in distinct]
     is_text = isinstance(column.dtype, pd.StringDtype)
     if isinstance(column.dtype, pd.CategoricalDtype):
         label, values = _classes(name, texts, texts)
@@ -105,37 +116,47 @@ def _read(name: str, column: pd.Series, coded: bool, wanted: bool) -> tuple[Labe
 
 
 def _text(name: str, texts: list[str], counts: np.ndarray, coded: bool, wanted: bool) -> tuple[Label, list[float]]:
-    parsed = [ANSWERS.get(text.casefold(), to_number(text)) for text in texts]
+    answers = ANSWERS | ({"+": 1.0, "-": 0.0} if "+" in texts else {})
+    parsed = [answers.get(text.casefold(), to_number(text)) for text in texts]
     words = [text for text, number in zip(texts, parsed, strict=True) if number is None]
     numbers = [np.nan if number is None else number for number in parsed]
     filled = int(counts[~np.isnan(numbers)].sum())
     if not words:
         if not filled and not coded:
             raise NotALabel(f"'{name}' is empty.")
-        commas = [text for text in texts if "," in text]
-        if commas and all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text) for text in commas):
-            raise NotALabel(f"'{name}' holds '{commas[0]}', whose comma may mark decimals or thousands.")
+        _check_marks(name, texts)
         limit = MAX_CLASSES if find_column([name], *CLASS_COLUMNS) else min(MAX_GRADES, max(2, filled // 2))
         whole = {number for number in numbers if not np.isnan(number)}
         graded = len(whole) <= limit and all(number.is_integer() for number in whole)
         return _numbers(name, numbers, graded, coded)
-    numerals = sum(count for text, count in zip(texts, counts, strict=True) if text[:1].isdigit() and text not in words)
-    if coded or 2 * numerals >= counts.sum():
+    numerals = [text[:1].isdigit() and number is not None for text, number in zip(texts, parsed, strict=True)]
+    grades = len(texts) <= 2 * MAX_GRADES and any(number > 1 for number in numbers)  # such as 1, 2, 3, 4a, 4b
+    if coded or (2 * counts[numerals].sum() >= counts.sum() and (not grades or any("." in text for text in texts))):
         raise NotALabel(f"'{name}' holds '{words[0][:40]}' among its numbers.")
     keys = [None if text.casefold() in BLANKS else text.casefold() for text in texts]
     different = len(set(keys) - {None})
     # Names, dates and remarks are mostly different from row to row, and must not reach the manifest.
     if different > MAX_CLASSES or (not wanted and 2 * different > counts[[key is not None for key in keys]].sum()):
         raise NotALabel(f"'{name}' has {different:,} different values, so it reads as free text.")
+    if different == 1 and not wanted:
+        raise NotALabel(f"'{name}' has only one value.")
     commonest_first = np.argsort(-counts, kind="stable")
     label, values = _classes(name, [texts[i] for i in commonest_first], [keys[i] for i in commonest_first])
     return label, [values[rank] for rank in np.argsort(commonest_first)]
 
 
+def _check_marks(name: str, texts: list[str]) -> None:
+    """1,234 is read as a decimal only where other cells have decimal commas, and 1.234 only where none has."""
+    doubtful = [text for text in texts if EITHER_WAY.fullmatch(text)]
+    commas = any(re.fullmatch(r"[^,]*,\d+", text) and not EITHER_WAY.fullmatch(text) for text in texts)
+    if odd := next((text for text in doubtful if ("." in text) == commas), None):
+        raise NotALabel(f"'{name}' holds '{odd}', where the mark may stand for decimals or thousands.")
+
+
 def _numbers(name: str, numbers: list[float], graded: bool, coded: bool) -> tuple[Label, list[float]]:
     known = {number for number in numbers if not np.isnan(number)}
     if known <= {-1, 0, 1}:
-        signs = known == {-1, 1} and len(known) == len(set(map(str, numbers))) and not coded
+        signs = known == {-1, 1} and not np.isnan(numbers).any() and not coded
         classes = ["negative", "positive"] if find_column([name], *CLASS_COLUMNS, "target") else [f"no {name}", name]
         return Label(name=name, kind="binary", classes=classes), [max(n, 0) for n in numbers] if signs else numbers
     if coded:

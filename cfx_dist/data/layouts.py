@@ -41,8 +41,8 @@ def recognise(file: Location, cells: pd.DataFrame, path_column: str | None, sett
         layout.labels, layout.coded, layout.notes = _findings(columns), True, ["The table is in CheXpert's layout."]
     elif joined := find_column(columns, "Finding Labels"):
         marks = _spread(cells[joined])
-        layout.cells = pd.concat([cells.drop(columns=list(marks), errors="ignore"), marks], axis=1)
-        layout.labels, layout.notes = list(marks), ["The table is in NIH ChestX-ray14's layout."]
+        layout.cells = pd.concat([cells.drop(columns=marks.columns, errors="ignore"), marks], axis=1)
+        layout.labels, layout.notes = list(marks.columns), ["The table is in NIH ChestX-ray14's layout."]
     return layout
 
 

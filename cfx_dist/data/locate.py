@@ -1,10 +1,10 @@
 """Finding the files that a table's paths mean."""
 
-import os
 import posixpath
 import unicodedata
 import zlib
 from collections.abc import Callable
+from itertools import takewhile
 
 import pandas as pd
 
@@ -14,13 +14,19 @@ from cfx_dist.errors import UserError
 from cfx_dist.storage import Location
 
 
-def image_stamps(folder: Location) -> dict[str, int]:
-    """For each image below a folder, a number that changes when the file does."""
-    return {name: stamp(stats) for name, stats in folder.stats().items() if is_image(folder, name)}
+def image_stamps(folder: Location, stats: dict[str, tuple[int, int]]) -> dict[str, int]:
+    """For each image among a folder's files, a number that changes when the file does."""
+    return {name: stamp(stats[name]) for name in stats if is_image(folder, name)}
 
 
-def stamp(stats: tuple[int, int]) -> int:
+def stamp(stats: tuple[int, ...]) -> int:
     return zlib.crc32(repr(stats).encode())
+
+
+def shared_folders(paths: list[list[str]]) -> list[str]:
+    """The parts that all these paths start with."""
+    levels = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    return [parts[0] for parts in levels]
 
 
 def locate(paths: pd.Series, base: Location) -> tuple[Location, list[str], list[int], int]:
@@ -30,11 +36,13 @@ def locate(paths: pd.Series, base: Location) -> tuple[Location, list[str], list[
     `a/1.png` is never taken for `b/1.png`.
     """
     paths = paths.str.replace("\\", "/", regex=False).str.replace(r"/(\.?/)+", "/", regex=True).str.removeprefix("./")
-    shared = os.path.commonprefix([paths.min(), paths.max()]).rpartition("/")
-    folder = _shared_folder(base, shared[0] + shared[1])
-    stamps = image_stamps(folder)
-    wanted = paths.str.slice(len(shared[0] + shared[1])).tolist()
-    names = _match(wanted, stamps, folder) if stamps else wanted
+    shared = shared_folders([path.split("/")[:-1] for path in (paths.min(), paths.max())])
+    endings = ("/".join(shared[first:]) for first in range(len(shared)))
+    folder = next((base / ending for ending in endings if ending and (base / ending).is_dir()), base)
+    stamps = image_stamps(folder, folder.stats())
+    wanted = paths.str.slice(sum(len(part) + 1 for part in shared)).tolist()
+    bare = not paths.str.contains("/", regex=False).any()
+    names = _match(wanted, stamps, folder, bare) if stamps else wanted
     found = [stamps.get(name, MISSING) for name in names]
     unnamed = len(stamps.keys() - set(names))
     if folder.path.startswith(base.path.rstrip("/") + "/"):
@@ -43,14 +51,7 @@ def locate(paths: pd.Series, base: Location) -> tuple[Location, list[str], list[
     return folder, names, found, unnamed
 
 
-def _shared_folder(base: Location, prefix: str) -> Location:
-    """The folder that `prefix` means: as it is written, or less some of its first parts."""
-    parts = prefix.split("/")
-    endings = ("/".join(parts[first:]) for first in range(len(parts)))
-    return next((base / ending for ending in endings if ending and (base / ending).is_dir()), base)
-
-
-def _match(wanted: list[str], stamps: dict[str, int], folder: Location) -> list[str]:
+def _match(wanted: list[str], stamps: dict[str, int], folder: Location, bare: bool) -> list[str]:
     """Each path's file: the exact name, else the one that differs only in case, accents' coding or extension."""
 
     def spelled(name: str) -> str:
@@ -60,7 +61,7 @@ def _match(wanted: list[str], stamps: dict[str, int], folder: Location) -> list[
         return posixpath.splitext(spelled(name))[0]
 
     keys: list[Callable[[str], str]] = [spelled, stem]
-    if not any("/" in name for name in wanted):  # Bare names may be spread over sub-folders.
+    if bare:  # Bare names may be spread over sub-folders.
         keys += [lambda name: posixpath.basename(spelled(name)), lambda name: posixpath.basename(stem(name))]
     names = list(wanted)
     lost = [row for row, name in enumerate(wanted) if name not in stamps]

@@ -21,11 +21,11 @@ def claim(out: Location, settings: PackSettings, source: str, data: str) -> Mani
 
     An unfinished folder may go on with changed data from the same source, as when a damaged image was replaced.
     """
-    record = {"settings": settings.model_dump(exclude=FREE_TO_CHANGE), "source": source, "data": data}
+    chosen = settings.model_dump(exclude=FREE_TO_CHANGE)
     fix = "Choose another folder, or delete this one first."
     if (out / RECORD).exists():
         before = _read_record(out)
-        if changed := [key for key, value in record["settings"].items() if before["settings"].get(key) != value]:  # type: ignore[attr-defined]
+        if changed := [key for key, value in chosen.items() if before["settings"].get(key) != value]:
             was = ", ".join(f"{key}={before['settings'].get(key)}" for key in changed)
             raise UserError(f"{out} was packed with other settings ({was}). {fix}")
         finished = (out / MANIFEST).exists()
@@ -38,7 +38,7 @@ def claim(out: Location, settings: PackSettings, source: str, data: str) -> Mani
             (out / MANIFEST).delete()
     elif out.exists() and (not out.is_dir() or not all(map(is_stray, out.files()))):
         raise UserError(f"{out} already holds something else. {fix}")
-    (out / RECORD).write(json.dumps(record, indent=2))
+    (out / RECORD).write(json.dumps({"settings": chosen, "source": source, "data": data}, indent=2))
     return None
 
 

@@ -97,8 +97,8 @@ def _choose(catalog: Catalog, settings: PackSettings) -> tuple[list[Label], str 
             catalog.notes.append(f"{problem} They are counted below, but packing would stop.")
         else:
             raise UserError(f"{problem} Name their folder with --images, or leave them out with --skip-damaged.")
-    labels, finding = add_labels(catalog, settings)
     find_patients(catalog, settings)
+    labels, finding = add_labels(catalog, settings)
     strata = np.zeros(len(catalog.rows), int)
     if any(label.name == finding and label.kind != "value" for label in labels):
         strata = catalog.rows[f"{PREFIX}{finding}"].fillna(-1).to_numpy(int) + 1

@@ -10,6 +10,7 @@ from cfx_dist.data.catalog import MISSING, Catalog, find_column, need_column, pl
 from cfx_dist.data.images import DICOM_SUFFIXES, SUFFIXES
 from cfx_dist.data.labels import BLANKS
 from cfx_dist.data.samples import Files
+from cfx_dist.errors import UserError
 
 PATIENT_COLUMNS = (
     *(f"{who} {tag}" for who in ("patient", "subject", "participant", "person", "pat", "pt") for tag in ("id", "no")),
@@ -31,19 +32,35 @@ def find_patients(catalog: Catalog, settings: PackSettings) -> None:
     if plain(settings.patient_column or "") == "none":
         rows["patient"] = ""
         return
-    if column := patient_column(list(catalog.columns), settings):
+    if column := patient_column(list(catalog.columns.columns), settings):
         ids = catalog.columns[column].astype(str).fillna("")
     elif (ids := rows["patient"]).eq("").all():
         pattern = re.compile(settings.patient_pattern)
         matches = map(pattern.search, rows["name"].tolist())
-        ids = pd.Series([match[match.lastindex or 0] if match else "" for match in matches], rows.index, dtype=str)
+        ids = pd.Series(
+            [match[min(1, pattern.groups)] or "" if match else "" for match in matches], rows.index, dtype=str
+        )
+        if pattern.pattern != PackSettings().patient_pattern and ids.eq("").all():
+            raise UserError(f"--patient-pattern matches no image's path, such as {rows['name'].iloc[0]}. Correct it.")
         if isinstance(catalog.samples, Files):
             ids = _with_dicom_ids(ids, catalog, catalog.samples)
+        if catalog.groups is not None and ids.eq("").all() and (ids := catalog.groups[rows.index]).ne("").any():
+            catalog.notes.append(f"Folders such as '{ids.max()}' are taken to be patients (--patient-column none).")
     # A spreadsheet may have saved 007 as 7 or 7.0 in some rows.
-    ids = ids.str.strip().str.lower().str.replace(r"^0*(\d+)([.,]0+)?$", r"\1", regex=True)
+    ids = ids.str.normalize("NFKC").str.strip().str.lower().str.replace(r"^0*(\d+)([.,]0+)?$", r"\1", regex=True)
     rows["patient"] = ids.mask(ids.isin(BLANKS), "")
+    for name in [name for name in catalog.label_columns if _names_patients(catalog.columns[name], rows["patient"])]:
+        catalog.label_columns.remove(name)
+        catalog.notes.append(f"Not kept as a label: '{name}' has a different value for each patient.")
     if isinstance(catalog.samples, Files) and rows["patient"].eq("").all():
         catalog.notes.append("No patients are named (--patient-column, --patient-pattern), so each image is its own.")
+
+
+def _names_patients(column: pd.Series, patients: pd.Series) -> bool:
+    """Whether class folders are really patients' folders, whose names must stay out of the manifest."""
+    if not isinstance(column.dtype, pd.CategoricalDtype) or column.nunique() != patients.nunique():
+        return False
+    return patients.nunique() > 2 and bool(column.groupby(patients).nunique().eq(1).all())
 
 
 def _with_dicom_ids(ids: pd.Series, catalog: Catalog, files: Files) -> pd.Series:

@@ -61,7 +61,8 @@ def write_shard(job: ShardJob) -> Receipt | ColourFound | UserError:
 
 
 def _write(job: ShardJob) -> Receipt | ColourFound:
-    tar, index = bytearray(), []
+    tar = bytearray()
+    index: list[str] = []
     skipped: dict[int, str] = {}
     regions: dict[str, list[np.ndarray]] = {}
     for position, name in enumerate(job.names):

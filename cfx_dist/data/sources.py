@@ -1,22 +1,18 @@
-"""Telling what kind of source the user gave, and reading folders of images."""
+"""Telling what kind of source the user gave."""
 
 import os
-import re
-
-import pandas as pd
 
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data import builtin
 from cfx_dist.data.arrays import read_arrays
-from cfx_dist.data.catalog import Catalog, make_rows
-from cfx_dist.data.images import is_stray
-from cfx_dist.data.locate import image_stamps
+from cfx_dist.data.catalog import Catalog
+from cfx_dist.data.folders import read_images
+from cfx_dist.data.images import is_image, is_stray
 from cfx_dist.data.manifest import MANIFEST
 from cfx_dist.data.output import RECORD
-from cfx_dist.data.samples import Files
 from cfx_dist.data.sheets import TABLE_SUFFIXES
-from cfx_dist.data.splits import SPLIT_NAMES
 from cfx_dist.data.tables import read_tables, tables_in
+from cfx_dist.data.tars import TAR_SUFFIXES, read_tars
 from cfx_dist.errors import UserError, suggest
 from cfx_dist.storage import Location
 
@@ -36,6 +32,8 @@ def read_source(source: str | os.PathLike[str] | Location, settings: PackSetting
         return read_tables([place], settings)
     if place.suffix == ".npz":
         return read_arrays(place)
+    if place.name.lower().endswith(TAR_SUFFIXES):
+        return read_tars(place.parent, {place.name: place.parent.stats(recursive=False)[place.name]}, settings)
     fix = {".xlsx": "Save the sheet as CSV UTF-8", ".xls": "Save the sheet as CSV UTF-8", ".zip": "Unpack it first"}
     raise UserError(
         f"Cannot pack {place}. {fix.get(place.suffix, 'Give a folder, a .csv or .tsv table, an .npz or a .tar file')}."
@@ -47,25 +45,15 @@ def _read_folder(folder: Location, settings: PackSettings) -> Catalog:
     if RECORD in top and MANIFEST in top:
         raise UserError(f"{folder} is already packed. Give it to `cfx train` as data=…")
     tables, notes = tables_in(folder, top, settings)
-    catalog = read_tables(tables, settings) if tables else _read_images(folder, settings)
+    if tables:
+        catalog = read_tables(tables, settings)
+    else:
+        stats = folder.stats()
+        # `cfx pack images images/shards` must not find its own shards the second time.
+        packed = tuple(name.removesuffix(RECORD) for name in stats if name.endswith(f"/{RECORD}"))
+        stats = {name: value for name, value in stats.items() if not name.startswith(packed)}
+        tars = {name: stats[name] for name in stats if name.lower().endswith(TAR_SUFFIXES) and not is_stray(name)}
+        loose = sum(is_image(folder, name) for name in stats) if tars else 0
+        catalog = read_tars(folder, tars, settings) if len(tars) > loose else read_images(folder, stats, settings)
     catalog.notes[:0] = notes
     return catalog
-
-
-def _read_images(folder: Location, settings: PackSettings) -> Catalog:
-    """Images laid out as [SPLIT/][CLASS/]…, or as CLASS/SPLIT/…, below any folders that they all share."""
-    stamps = image_stamps(folder)
-    if not stamps:
-        raise UserError(f"{folder} holds no images, label table or tars. Check the path.")
-    paths = [name.split("/")[:-1] for name in stamps]
-    patient = re.compile(settings.patient_pattern)
-    splits, folders = [], []
-    for path in paths:
-        split = next((part for part in path if part.casefold() in SPLIT_NAMES), "")
-        splits.append(split)
-        above_patient = next((depth for depth, part in enumerate(path) if patient.fullmatch(part)), len(path))
-        folders.append([part for part in path[:above_patient] if part != split])
-    shared = len(os.path.commonprefix([path for path in folders if path]))
-    classes = pd.Categorical([path[shared] if path[shared:] else None for path in folders])
-    columns = pd.DataFrame({"label": classes} if len(classes.categories) > 1 else {}, index=range(len(paths)))
-    return Catalog(Files(folder), make_rows(stamps, list(stamps.values()), split=splits), columns, list(columns))

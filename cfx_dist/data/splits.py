@@ -1,10 +1,12 @@
 """Train, val and test, with each patient in just one of them."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.data.catalog import Catalog
+from cfx_dist.data.catalog import Catalog, plain
 from cfx_dist.data.manifest import SPLITS
 from cfx_dist.errors import UserError
 
@@ -15,6 +17,12 @@ SPLIT_NAMES = {
 }
 TRAIN, VAL, TEST = range(3)
 ENOUGH_TO_VALIDATE = 500
+
+
+def split_named_in(file_name: str) -> str:
+    """The split that a name such as `valid.csv` or `train-0001.tar` speaks of, or nothing."""
+    words = reversed(re.findall("[a-z]+", file_name.lower()))
+    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "")
 
 
 def assign_splits(catalog: Catalog, strata: np.ndarray, settings: PackSettings) -> None:
@@ -76,9 +84,9 @@ def _given_splits(catalog: Catalog) -> np.ndarray:
     """An index into SPLITS for each row, or -1."""
     codes, names = pd.factorize(catalog.rows["split"])
     for name in names:
-        if name and name.casefold() not in SPLIT_NAMES:
+        if name and plain(name) not in SPLIT_NAMES:
             raise UserError(f"'{name}' is not a split. Write train, val or test, or split afresh with --resplit.")
-    return np.array([SPLITS.index(SPLIT_NAMES[name.casefold()]) if name else -1 for name in names])[codes]
+    return np.array([SPLITS.index(SPLIT_NAMES[plain(name)]) if name else -1 for name in names])[codes]
 
 
 def _draw(sizes: np.ndarray, strata: np.ndarray, wanted: int, rng: np.random.Generator) -> np.ndarray:

@@ -6,17 +6,20 @@ import pandas as pd
 
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.catalog import Catalog, find_column, make_rows, need_column
+from cfx_dist.data.folders import read_paths
 from cfx_dist.data.layouts import Layout, mimic_labels, recognise
 from cfx_dist.data.locate import locate
 from cfx_dist.data.patients import PATIENT_COLUMNS, patient_column
 from cfx_dist.data.samples import Files
 from cfx_dist.data.sheets import TABLE_SUFFIXES, read_cells, read_header
-from cfx_dist.data.splits import SPLIT_NAMES
+from cfx_dist.data.splits import SPLIT_NAMES, split_named_in
 from cfx_dist.errors import UserError
 from cfx_dist.storage import Location
 
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "data split", "dataset", "fold")
-IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|uid|index|name|date|dob|birth|accession|unnamed)([\W_].*)?)|.*[a-z]I[Dd]")
+LABEL_LIKE = re.compile("(?i)class|label|category")
+IDENTIFYING_WORDS = "id|uid|key|url|index|name|date|dob|birth|accession|unnamed"
+IDENTIFIER = re.compile(rf"(?i:(.*[\W_])?({IDENTIFYING_WORDS})([\W_].*)?)|.*[a-z](U?I[Dd]|Name|Date)")
 
 
 def tables_in(folder: Location, names: list[str], settings: PackSettings) -> tuple[list[Location], list[str]]:
@@ -30,14 +33,9 @@ def tables_in(folder: Location, names: list[str], settings: PackSettings) -> tup
             return headless[:1], []
         return [], [f"Ignored {file.name}: it has no column of image paths (--path-column)." for file in files]
     listed = ", ".join(file.name for file in tables)
-    if len(tables) > 1 and len({_split_of(file) for file in tables} - {""}) < len(tables):
+    if len(tables) > 1 and len({split_named_in(file.name) for file in tables} - {""}) < len(tables):
         raise UserError(f"{folder} holds several label tables: {listed}. Give the one that you mean as the source.")
     return tables, [f"Using the labels in {listed}."]
-
-
-def _split_of(file: Location) -> str:
-    words = re.findall("[a-z]+", file.name.lower())
-    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "")
 
 
 def read_tables(files: list[Location], settings: PackSettings) -> Catalog:
@@ -46,17 +44,20 @@ def read_tables(files: list[Location], settings: PackSettings) -> Catalog:
     layout = layouts[0]
     cells = pd.concat([part.cells for part in layouts], ignore_index=True).fillna("")
     paths = pd.concat([part.paths for part in layouts], ignore_index=True)
-    split_column = _split_column(cells, settings)
+    split_column = find_split_column(cells, settings)
     if split_column:
         splits = cells[split_column]
     else:
-        own = [_split_of(file) if len(files) > 1 else "" for file in files]
+        own = [split_named_in(file.name) if len(files) > 1 else "" for file in files]
         splits = pd.Series(own).repeat([len(part.paths) for part in layouts]).reset_index(drop=True)
 
     named = paths != ""
+    file_like = paths.str.contains(r"[./\\]")
+    if named.sum() > 1 and file_like[named].iloc[:-1].all():
+        named = file_like  # Below file names, a last word such as `Total` is not a lost image.
     if not named.any():
         raise UserError(f"{files[0]} names no images. Add a row for each image.")
-    notes = [note for part in layouts[:1] for note in part.notes]
+    notes = layout.notes
     if not named.all():
         notes.append(f"Dropped {(~named).sum():,} of {len(named):,}: the row names no image.")
         cells, paths, splits = (part[named].reset_index(drop=True) for part in (cells, paths, splits))  # type: ignore[assignment]
@@ -66,27 +67,27 @@ def read_tables(files: list[Location], settings: PackSettings) -> Catalog:
     folder, names, stamps, unnamed = locate(paths, base)
     if unnamed:
         notes.append(f"Left out {unnamed:,} images in the folder that the table does not name.")
-    if not split_column and len(files) == 1:
-        splits = _splits_in(paths)
+    in_paths = read_paths(names, settings)
+    if not split_column and len(files) == 1 and in_paths["split"].ne("").all() and in_paths["split"].nunique() > 1:
+        splits = in_paths["split"]
 
     labels = layout.labels
     if labels is None:
-        others = {layout.path_column, split_column, patient_column(list(cells), settings)}
-        labels = label_candidates([column for column in cells.columns if column not in others])
+        others = {split_column, *(part.path_column for part in layouts)}
+        labels = label_candidates([column for column in cells.columns if column not in others], settings)
+    if not labels and "label" in in_paths:
+        cells["label"], labels = in_paths["label"], ["label"]
     rows = make_rows(names, stamps, split=splits)
-    catalog = Catalog(Files(folder), rows, cells, labels, coded=layout.coded, notes=notes)
+    catalog = Catalog(Files(folder), rows, cells, labels, coded=layout.coded, groups=in_paths["group"], notes=notes)
     _drop_repeats(catalog, files[0])
     return catalog
 
 
-def label_candidates(columns: list[str]) -> list[str]:
+def label_candidates(columns: list[str], settings: PackSettings) -> list[str]:
     """The columns whose names do not mark them as identifiers, which must stay out of the shards."""
-    return [
-        column
-        for column in columns
-        if re.match("(?i)class|label|category", column)
-        or not (IDENTIFIER.fullmatch(column) or find_column([column], *PATIENT_COLUMNS))
-    ]
+    patient = patient_column(columns, settings)
+    identifiers = [name for name in columns if IDENTIFIER.fullmatch(name) or find_column([name], *PATIENT_COLUMNS)]
+    return [name for name in columns if name != patient and (name not in identifiers or LABEL_LIKE.match(name))]
 
 
 def _read_layout(file: Location, settings: PackSettings) -> Layout:
@@ -96,7 +97,7 @@ def _read_layout(file: Location, settings: PackSettings) -> Layout:
     return recognise(file, cells, path_column, settings)
 
 
-def _split_column(cells: pd.DataFrame, settings: PackSettings) -> str | None:
+def find_split_column(cells: pd.DataFrame, settings: PackSettings) -> str | None:
     if settings.split_column:
         return need_column(cells.columns, settings.split_column, "--split-column")
     for name in SPLIT_COLUMNS:
@@ -104,15 +105,6 @@ def _split_column(cells: pd.DataFrame, settings: PackSettings) -> str | None:
         if column and (name == "split" or cells[column].str.lower().isin(SPLIT_NAMES).any()):
             return column
     return None
-
-
-def _splits_in(paths: pd.Series) -> pd.Series | str:
-    """The splits that the paths' folders name, if every path names one and they are not all the same."""
-    folders = "/" + paths.str.lower().str.replace("\\", "/", regex=False)
-    splits = pd.Series("", paths.index)
-    for word, split in SPLIT_NAMES.items():
-        splits = splits.mask(folders.str.contains(f"/{word}/", regex=False), split)
-    return splits if splits.ne("").all() and splits.nunique() > 1 else ""
 
 
 def _drop_repeats(catalog: Catalog, file: Location) -> None:
@@ -123,7 +115,7 @@ def _drop_repeats(catalog: Catalog, file: Location) -> None:
     versions = catalog.columns.loc[repeated, catalog.label_columns].set_index(names[repeated])
     differs = versions.groupby(level=0).nunique() > 1
     if differs.any(axis=None):
-        name = differs.any(axis=1).idxmax()
+        name = str(differs.any(axis=1).idxmax())
         raise UserError(
             f"{file} has several rows for {name}, which differ in '{differs.loc[name].idxmax()}'. "
             "Keep one row for each image."

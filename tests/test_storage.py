@@ -1,0 +1,75 @@
+"""A `Location` behaves the same on a local disk and on S3."""
+
+import uuid
+
+import pytest
+from moto.server import ThreadedMotoServer
+from pack_support import flat, packed, tarred
+
+from cfx_dist.errors import UserError
+from cfx_dist.storage import Location
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_ACCESS_KEY_ID", "test")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "test")
+        server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        server.start()
+        options = f"endpoint_override=127.0.0.1:{server.get_host_and_port()[1]}&scheme=http&region=us-east-1"
+        place = Location.of(f"s3://storage-tests?{options}&allow_bucket_creation=true")
+        filesystem, path = place.arrow
+        filesystem.create_dir(path)
+        yield place
+        server.stop()
+
+
+@pytest.fixture(params=["local", "s3"])
+def folder(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("CFX_CACHE", str(tmp_path / "cache"))
+    return (
+        Location.of(tmp_path / "f")
+        if request.param == "local"
+        else request.getfixturevalue("bucket") / uuid.uuid4().hex
+    )
+
+
+def test_files_are_written_listed_read_and_deleted(folder):
+    names = ["a b/é%20?.txt", "z.gz"]
+    for name in names:
+        (folder / name).write(name)
+    assert folder.files() == names and folder.files(recursive=False) == ["z.gz"]
+    assert [size for size, _ in folder.stats().values()] == [len(name.encode()) for name in names]
+    for name in names:
+        assert Location.of(str(folder / name)).read() == (folder / name).local().read_bytes() == name.encode()
+    (folder / "a b").delete()
+    assert folder.files() == ["z.gz"]
+
+
+def test_a_failed_write_leaves_what_was_there(folder):
+    (folder / "file").write("old")
+    with pytest.raises(KeyboardInterrupt), (folder / "file").writing() as stream:
+        stream.write(b"half")
+        raise KeyboardInterrupt
+    assert (folder / "file").read() == b"old" and folder.files() == ["file"]
+
+
+def test_a_missing_file_is_named(folder):
+    assert folder.files() == [] and not folder.exists()
+    with pytest.raises(UserError, match=r"absent\.png"):
+        (folder / "absent.png").read()
+
+
+@pytest.mark.parametrize("kind", ["table", "tar"])
+def test_packing_on_s3_gives_what_a_disk_gives(bucket, tmp_path, kind):
+    images = {f"scans/{n}.png": flat(n) for n in range(6)}
+    table = "\n".join(["path,sick", *(f"scans/{n}.png,{n % 2}" for n in range(6))])
+    manifests = []
+    for root in (bucket / kind, Location.of(tmp_path)):
+        for name, content in (images | {"labels.csv": table} if kind == "table" else {"a.tar": tarred(images)}).items():
+            (root / "in" / name).write(content)
+        manifests += [packed(str(root / "in"), root / "out") for _ in range(2)]
+    assert manifests == manifests[:1] * 4
+    assert (bucket / kind / "out").files() == Location.of(tmp_path / "out").files()
