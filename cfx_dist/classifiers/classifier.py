@@ -1,0 +1,131 @@
+"""The frozen classifier as the rest of the product sees it: images in, log-odds out."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cfx_dist.config.classifier import Outputs
+
+TINY = 1e-30
+
+
+class Readout(nn.Module):
+    """From a network's raw scores to log-odds [N, K] (see `Outputs`), and between those and the user's units."""
+
+    offset: Tensor
+    unit: Tensor
+
+    def __init__(self, outputs: Outputs, probabilities: bool = False) -> None:
+        super().__init__()
+        self.kind, self.probabilities = outputs.kind, probabilities
+        self.register_buffer("offset", torch.tensor(outputs.offsets, dtype=torch.float32), persistent=False)
+        self.register_buffer("unit", torch.tensor(outputs.units, dtype=torch.float32), persistent=False)
+
+    def forward(self, scores: Tensor) -> Tensor:
+        scores = scores.float()
+        classes = self.kind == "softmax" or (self.kind == "binary" and scores.shape[1] == 2)
+        if self.probabilities:
+            scores = scores.clamp(min=TINY).log() if classes else logit(scores)
+        if classes:
+            scores = scores[:, 1:] - scores[:, :1] if self.kind == "binary" else one_against_rest(scores)
+        return (scores - self.offset) / self.unit
+
+    def to_value(self, log_odds: Tensor) -> Tensor:
+        """Probabilities, or a regressor's values."""
+        scores = log_odds * self.unit + self.offset
+        return scores if self.kind == "regression" else scores.sigmoid()
+
+    def from_value(self, values: Tensor) -> Tensor:
+        return ((values if self.kind == "regression" else logit(values)) - self.offset) / self.unit
+
+
+def logit(p: Tensor) -> Tensor:
+    """Finite at 0 and 1, where it stops at the finest step that float32 has below 1."""
+    return p.clamp(min=3e-8).log() - (1 - p).clamp(min=3e-8).log()
+
+
+def one_against_rest(logits: Tensor) -> Tensor:
+    """`logit(softmax(logits))`, which stays exact where the winner's probability rounds to 1."""
+    winner = torch.arange(logits.shape[1], device=logits.device) == logits.argmax(1, keepdim=True)
+    log_p = F.log_softmax(logits, 1)
+    rest_of_winner = log_p.masked_fill(winner, -1e9).logsumexp(1, keepdim=True)
+    rest_of_others = (1 - log_p.exp().masked_fill(winner, 0)).log()
+    return log_p - torch.where(winner, rest_of_winner, rest_of_others)
+
+
+@dataclass
+class Network:
+    """A user's model, whatever form it came in."""
+
+    module: nn.Module  # float NCHW to raw scores
+    fingerprint: str
+    hints: dict[str, Any] = field(default_factory=dict)  # classifier settings that the model itself states
+    differentiable: bool = True
+    onnx: bytes | None = None  # its own graph, if it came as one
+    function: Callable[..., object] | None = None  # a plain callable, which cannot go into an ONNX file
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Raw scores [N, K]."""
+        scores = self.module(x)
+        scores = getattr(scores, "logits", scores)
+        scores = scores[0] if isinstance(scores, tuple | list) else scores
+        return scores.flatten(1) if scores.ndim > 1 else scores[:, None]
+
+
+def size_hints(input_shape: Sequence[int]) -> dict[str, Any]:
+    """The hints in a model's declared NCHW input, where 0 is a free dimension."""
+    if len(input_shape) != 4:
+        return {}
+    _, channels, *size = input_shape
+    return ({"channels": channels} if channels else {}) | ({"size": size} if all(size) else {})
+
+
+class Classifier:
+    """Not an `nn.Module`, so that no optimiser, checkpoint, DDP wrapper or `.train()` of a method can reach it."""
+
+    def __init__(self, network: Network, preprocess: nn.Module, outputs: Outputs, device: torch.device, probabilities: bool = False) -> None:
+        self.network, self.preprocess, self.outputs = network, preprocess, outputs
+        self.readout = Readout(outputs, probabilities).to(device)
+        self.student: nn.Module | None = None  # stands in for the gradient of a network that has none
+        self.mixed_precision = False
+        for parameter in network.module.parameters():
+            parameter.requires_grad_(False)
+
+    def scores(self, x: Tensor) -> Tensor:
+        x = self.preprocess(x)
+        return self.network(x if self.mixed_precision else x.contiguous())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Log-odds [N, K] for float images [N, C, H, W] in [0, 1], in the caller's precision if the network allows."""
+        precision: AbstractContextManager[object] = nullcontext()
+        if not self.mixed_precision:
+            precision = torch.autocast(x.device.type, enabled=False)
+        with precision:
+            log_odds = self.readout(self.scores(x))
+        if self.student is not None and x.requires_grad:
+            estimate = self.student(x).float()
+            return log_odds + (estimate - estimate.detach())
+        return log_odds
+
+    def speed_up(self, sample: Tensor, dtype: torch.dtype) -> None:
+        """Allow autocast and channels-last inputs, if the network gives the same answers with them."""
+        exact = self(sample)
+        self.mixed_precision = True
+        try:
+            with torch.autocast(sample.device.type, dtype, enabled=dtype != torch.float32):
+                error = (self(sample.contiguous(memory_format=_layout(sample))) - exact).abs().mean()
+            self.mixed_precision = bool(error < 0.03 * exact.abs().mean().clamp(min=1))
+        except RuntimeError:
+            self.mixed_precision = False
+        if self.mixed_precision:
+            for weight in self.network.module.parameters():
+                weight.data = weight.data.contiguous(memory_format=_layout(weight))
+
+
+def _layout(tensor: Tensor) -> torch.memory_format:
+    return torch.channels_last if tensor.ndim == 4 else torch.contiguous_format

@@ -1,0 +1,199 @@
+"""Opens a classifier in each form that users have one in."""
+
+import copy
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import re
+import sys
+import warnings
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from cfx_dist.classifiers import timm_models
+from cfx_dist.classifiers.classifier import Network
+from cfx_dist.classifiers.onnx_models import open_onnx
+from cfx_dist.classifiers.programs import open_program
+from cfx_dist.config.classifier import ClassifierSettings
+from cfx_dist.data.tensors import load_model, under
+from cfx_dist.errors import UserError
+from cfx_dist.storage import Location
+
+FROM_PYTHON = "<python>"
+"""The `classifier.path` of a module or callable that was handed to `cfx_dist.train`."""
+
+_FUNCTION = re.compile(r"(?!hf-hub:)(?P<module>[\w.]+|.+\.py):(?P<name>\w+)")
+
+Given = nn.Module | Callable[..., object]
+
+
+def anchored(path: str) -> str:
+    """`path` in a form that means the same in another working directory."""
+    if (match := _FUNCTION.fullmatch(path)) is not None:
+        file = Path(match["module"] if match["module"].endswith(".py") else f"{match['module']}.py")
+        return f"{file.resolve()}:{match['name']}" if file.exists() else path
+    return str(Location.of(path)) if Location.of(path).exists() else path
+
+
+def open_network(settings: ClassifierSettings, shape: Sequence[int], device: torch.device, given: Given | None) -> Network:
+    path = settings.path
+    if given is not None:
+        return _from_python(copy.deepcopy(given) if isinstance(given, nn.Module) else given, settings, device)
+    if (match := _FUNCTION.fullmatch(path)) is not None:
+        return _from_python(_imported(match["module"], match["name"]), settings, device)
+    location = Location.of(path)
+    if location.is_dir():
+        return _from_run(location, shape, device)
+    if location.exists():
+        return _from_file(location, device)
+    if path.startswith(("hf-hub:", "timm/")) or timm_models.architecture(path):
+        return _from_timm(settings, device)
+    raise UserError(
+        f"classifier={path}: no such run or file, and no such timm model. Give a run's folder, a .onnx, .pt2 or "
+        "TorchScript file, a timm name (hf-hub:OWNER/NAME for other Hub models), or module:function."
+    )
+
+
+def _from_run(run: Location, shape: Sequence[int], device: torch.device) -> Network:
+    tensors, header = load_model(run)
+    if "predicts" not in header:
+        raise UserError(f"classifier={run} is a run of `{header['settings']['method']}`, not of a classifier.")
+    own_shape, predicts = header["shape"], header["predicts"]
+    if own_shape != list(shape) and 1 in (len(shape), len(own_shape)):
+        raise UserError(f"classifier={run} takes samples of shape {own_shape}, and the data has {list(shape)}.")
+    module = timm_models.trainable_network(header["settings"]["network"], own_shape, len(predicts["names"]), fresh=False)
+    module.load_state_dict(under("network.", tensors))
+    if predicts["kind"] == "regression":
+        module = _Rescaled(module, tensors["spread"], tensors["centre"])
+    hints = predicts | ({"size": own_shape[:2], "channels": own_shape[2]} if len(own_shape) == 3 else {})
+    return Network(module.eval().to(device), _digest(module), hints)
+
+
+def _from_file(file: Location, device: torch.device) -> Network:
+    path = file.local()
+    with path.open("rb") as stream:
+        fingerprint = hashlib.file_digest(stream, "sha256").hexdigest()
+    try:
+        if file.suffix == ".onnx":
+            return open_onnx(path, fingerprint, device)
+        members = zipfile.ZipFile(path).namelist() if zipfile.is_zipfile(path) else []
+        if any(name.endswith("constants.pkl") for name in members):
+            with warnings.catch_warnings(action="ignore"):
+                return Network(torch.jit.load(path, map_location=device).eval(), fingerprint)
+        if any(name.endswith("archive_format") for name in members):
+            return open_program(path, fingerprint, device)
+    except UserError:
+        raise
+    except Exception as error:  # each loader has errors of its own
+        raise UserError(f"classifier={file} cannot be loaded: {first_line(error)} Export it again.") from None
+    raise UserError(
+        f"classifier={file} is not ONNX, a torch.export program or TorchScript. If it holds weights alone, name the "
+        f"architecture too: classifier=TIMM_NAME or classifier=module:function, with classifier.weights={file}."
+    )
+
+
+def _from_timm(settings: ClassifierSettings, device: torch.device) -> Network:
+    module: Any = timm_models.create(settings.path, pretrained=settings.weights is None)
+    card = module.pretrained_cfg
+    hints = {"mean": card["mean"], "std": card["std"], "size": card["input_size"][1:], "kind": "softmax"}
+    if settings.weights:
+        # A fine-tuned model has its own number of outputs, and perhaps of channels.
+        weights = read_weights(settings.weights)
+        head, first = (weights.get(f"{card[part]}.weight") for part in ("classifier", "first_conv"))
+        if head is not None and first is not None:
+            module = timm_models.create(settings.path, False, num_classes=len(head), in_chans=first.shape[1])
+            hints |= {key: [float(np.mean(card[key]))] for key in ("mean", "std") if first.shape[1] == 1}
+        del hints["kind"]
+    network = _from_python(module, settings, device)
+    network.hints = hints
+    return network
+
+
+def _from_python(model: Given, settings: ClassifierSettings, device: torch.device) -> Network:
+    if not isinstance(model, nn.Module):
+        if changed := [k for k in ("pixel_range", "mean", "std", "size", "channels", "weights") if getattr(settings, k)]:
+            raise UserError(
+                f"classifier.{changed[0]} does not apply to a plain function, which gets float32 [N, C, H, W] in "
+                "[0, 1] as packed. Do that step inside the function."
+            )
+        return Network(_Called(model), "a function", differentiable=False, function=model)
+    if settings.weights:
+        try:
+            model.load_state_dict(read_weights(settings.weights))
+        except RuntimeError as error:
+            reason = " ".join(str(error).split())[:300]
+            raise UserError(f"classifier.weights={settings.weights} do not fit {settings.path}: {reason}") from None
+    for module in model.modules():
+        module.training = False  # a loaded torch.export program refuses `.eval()`
+    return Network(model.to(device), _digest(model))
+
+
+def _imported(module_name: str, name: str) -> Given:
+    """What `module:name` stands for: a module, a function that builds one, or a function of images."""
+    if module_name.endswith(".py"):
+        sys.path.insert(0, str(Path(module_name).parent))
+        module_name = Path(module_name).stem
+    try:
+        found = getattr(importlib.import_module(module_name), name)
+        if not isinstance(found, nn.Module):
+            parameters = inspect.signature(found).parameters.values()
+            if not any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters):
+                found = found()
+    except Exception as error:  # the user's own code may raise anything
+        raise UserError(f"classifier={module_name}:{name} failed: {type(error).__name__}: {error}") from None
+    if not callable(found):
+        raise UserError(f"classifier={module_name}:{name} gave a {type(found).__name__}. Return the model from it.")
+    return found
+
+
+def read_weights(address: str) -> dict[str, Tensor]:
+    file = Location.of(address)
+    try:
+        if not zipfile.is_zipfile(file.local()) and file.suffix not in (".pt", ".pth"):
+            stored: dict[str, Any] = safetensors.torch.load_file(file.local())
+        else:
+            stored = torch.load(file.local(), map_location="cpu", weights_only=True)
+        stored = stored.get("state_dict", stored)
+        return {name.removeprefix("module."): tensor for name, tensor in stored.items()}
+    except Exception as error:  # each loader has errors of its own
+        raise UserError(
+            f"classifier.weights={file} cannot be read: {first_line(error)} Save `model.state_dict()` as safetensors."
+        ) from None
+
+
+def _digest(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in module.state_dict().values():
+        digest.update(tensor.detach().cpu().double().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")[:300] + "."
+
+
+class _Rescaled(nn.Module):
+    def __init__(self, network: nn.Module, scale: Tensor, shift: Tensor) -> None:
+        super().__init__()
+        self.network, self.scale, self.shift = network, nn.Buffer(scale), nn.Buffer(shift)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network(x).float() * self.scale + self.shift
+
+
+class _Called(nn.Module):
+    def __init__(self, function: Callable[..., object]) -> None:
+        super().__init__()
+        self.function = function
+
+    @torch.compiler.disable
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.tensor(np.asarray(self.function(x.detach().cpu().numpy()), np.float32), device=x.device)

@@ -1,0 +1,161 @@
+"""From classifier settings and real images to a frozen Classifier whose outputs are understood."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cfx_dist.classifiers.classifier import Classifier, Network, Readout
+from cfx_dist.classifiers.forms import Given, first_line, open_network
+from cfx_dist.classifiers.onnx_models import convert_for_gradients
+from cfx_dist.config.classifier import ClassifierSettings, Kind, Outputs
+from cfx_dist.data.augment import to_float
+from cfx_dist.data.loaders import Batch
+from cfx_dist.data.manifest import Label, Manifest
+from cfx_dist.errors import UserError, suggest
+from cfx_dist.nets.classifiers import Preprocess
+
+SAMPLE = 256
+MOST_EXPLAINED = 32
+
+
+@torch.no_grad()
+def load_classifier(
+    settings: ClassifierSettings, manifest: Manifest, sample: Batch, given: Given | None = None, outputs: Outputs | None = None
+) -> Classifier:
+    """`sample` holds real training images. `outputs` is their stored meaning, for the classifier of an earlier run."""
+    x = to_float(sample.images)
+    network = open_network(settings, manifest.shape, x.device, given)
+    preprocess = _preprocessing(settings, network, x[:3])
+    if network.onnx is not None:
+        convert_for_gradients(network, preprocess(x[:8]).contiguous())
+    if outputs is None:
+        scores = torch.cat([network(preprocess(part).contiguous()).float() for part in x.split(32)])
+        outputs = _outputs(settings, network.hints, manifest, scores, sample.labels)
+    return Classifier(network, preprocess, outputs, x.device, settings.returns == "probabilities")
+
+
+def _preprocessing(settings: ClassifierSettings, network: Network, x: Tensor) -> nn.Module:
+    """Preprocessing by the settings and the model's own hints, with a number of channels that the model accepts."""
+    chosen = network.hints | settings.model_dump(exclude_none=True)
+    candidates: list[nn.Module] = [nn.Identity()]
+    if x.ndim == 4:
+        options = {key: chosen[key] for key in ("pixel_range", "mean", "std") if key in chosen}
+        size = (list(chosen["size"]) * 2)[:2] if "size" in chosen else None
+        channels = [chosen["channels"]] if "channels" in chosen else [x.shape[1], 4 - x.shape[1]]
+        candidates = [Preprocess(count, size, **options).to(x.device) for count in channels]
+    problems = []
+    for preprocess in candidates:
+        try:
+            scores = network(preprocess(x).contiguous())
+        except Exception as error:  # the user's model may raise anything
+            problems.append(first_line(error))
+            continue
+        if len(scores) == len(x):
+            return preprocess
+        problems.append(f"it gave {len(scores)} answers.")
+    raise UserError(
+        f"classifier={settings.path} fails on a batch of shape {list(x.shape)}: {problems[0]} Set classifier.size "
+        "and classifier.channels to what it takes, give one mean and std for each channel, and export it with a "
+        "batch size that is free."
+    )
+
+
+def _outputs(settings: ClassifierSettings, hints: dict[str, Any], manifest: Manifest, scores: Tensor, labels: Tensor) -> Outputs:
+    width = scores.shape[1]
+    finding = next((label for label in manifest.labels if label.name == manifest.finding), None)
+    kind = settings.kind or hints.get("kind") or _kind(width, finding, settings)
+    if kind == "softmax" and width <= 2:
+        kind = "binary"
+    if kind == "binary" and width > 2:
+        raise UserError(f"classifier.kind=binary, but the model has {width} outputs. Use softmax or labels.")
+    _check_scores(settings, kind, scores)
+
+    count = 1 if kind == "binary" else width
+    names, sides = settings.names or hints.get("names"), hints.get("sides", [])
+    if kind == "binary" and names and len(names) == 2:
+        names, sides = names[1:], names
+    if not names:
+        names = [str(number) for number in range(count)]
+        if finding and count == 1:
+            names = [finding.name]
+        elif finding and kind == "softmax" and len(finding.classes) == count:
+            names = finding.classes
+    if len(names) != count:
+        raise UserError(f"classifier.names has {len(names)} names, and the model has {count} outputs.")
+    explained = _explained(settings, kind, names)
+
+    regression = kind == "regression"
+    thresholds = scores.median(0).values.tolist() if regression else [0.5] * count
+    units = (scores.std(0) / 3).clamp(min=1e-12).tolist() if regression else [1.0] * count
+    if given := settings.threshold:
+        if kind == "softmax":
+            raise UserError("classifier.threshold does not apply to a softmax, whose answer is its likeliest class.")
+        if len(given) not in (1, len(explained)) or not (regression or all(0 < value < 1 for value in given)):
+            raise UserError(f"classifier.threshold needs a probability for each of {len(explained)} explained outputs.")
+        for output, value in zip(explained, given * len(explained), strict=False):
+            thresholds[output] = value
+    outputs = Outputs(kind=kind, names=names, sides=sides, explained=explained, thresholds=thresholds, units=units)
+    if kind == "binary" and not sides and finding and finding.kind == "binary" and names == [finding.name]:
+        # The model's positive answer may be either of the data's classes: the labels show which.
+        log_odds = Readout(outputs, settings.returns == "probabilities").to(scores.device)(scores)[:, 0]
+        truth = labels[:, manifest.labels.index(finding)]
+        opposed = log_odds[truth == 1].median() < log_odds[truth == 0].median()
+        outputs.sides = finding.classes[::-1] if opposed else finding.classes
+    return outputs
+
+
+def _kind(width: int, finding: Label | None, settings: ClassifierSettings) -> Kind:
+    if width == 1 and finding and finding.kind == "value":
+        return "regression"
+    if width <= 2:
+        return "binary"
+    if finding and len(finding.classes) == width:
+        return "softmax"
+    raise UserError(
+        f"classifier={settings.path} has {width} outputs. Say what they are: classifier.kind=softmax (one class for "
+        "each image), labels (independent findings) or regression."
+    )
+
+
+def _explained(settings: ClassifierSettings, kind: Kind, names: list[str]) -> list[int]:
+    explained = []
+    for name in settings.outputs or names:
+        if name not in names and not (name.isdecimal() and int(name) < len(names)):
+            raise UserError(
+                f"classifier.outputs: the model has no output '{name}'. {suggest(name, names)} "
+                "classifier.names gives the outputs their names."
+            )
+        explained.append(names.index(name) if name in names else int(name))
+    if len(set(explained)) < max(len(explained), 2 if kind == "softmax" else 1):
+        raise UserError("classifier.outputs must name each output once, and at least two classes of a softmax.")
+    if len(explained) > MOST_EXPLAINED:
+        raise UserError(
+            f"The classifier has {len(explained)} outputs, and one generator explains at most {MOST_EXPLAINED}. "
+            "Choose those of interest with classifier.outputs=A,B,…"
+        )
+    return explained
+
+
+def _check_scores(settings: ClassifierSettings, kind: Kind, scores: Tensor) -> None:
+    """Stop when the raw scores contradict what the settings say they are."""
+    low, high = scores.min().item(), scores.max().item()
+    seen = f"The classifier's outputs on real images lie between {low:.3g} and {high:.3g}"
+    if not scores.isfinite().all():
+        raise UserError("The classifier's outputs on real images are not finite. Check its weights and classifier.std.")
+    within = low >= 0 and high <= 1
+    sums_to_one = scores.shape[1] > 1 and bool(((scores.sum(1) - 1).abs() < 1e-3).all())
+    if settings.returns == "logits":
+        if within and kind != "regression":
+            raise UserError(
+                f"{seen}, so they look like probabilities, not logits. Set classifier.returns=probabilities. "
+                "If they are logits that hardly vary, check classifier.pixel_range, .mean and .std."
+            )
+    elif kind == "regression" or not within:
+        raise UserError(f"{seen}, and are not probabilities. Remove classifier.returns=probabilities.")
+    elif low >= 0.5 and high <= 0.7311:
+        raise UserError(f"{seen}, as when a sigmoid is applied twice. Remove the second one from the model.")
+    elif kind == "labels" and sums_to_one:
+        raise UserError("The classifier's outputs sum to 1, so they are a softmax. Set classifier.kind=softmax.")
+    elif kind != "labels" and scores.shape[1] > 1 and not sums_to_one:
+        raise UserError("The classifier's outputs do not sum to 1, so they are no softmax. Set classifier.kind=labels.")

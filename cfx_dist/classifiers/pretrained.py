@@ -1,0 +1,67 @@
+"""Pretrained networks that measure how images look. Their weights are fetched only when that is asked for."""
+
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from cfx_dist.classifiers import timm_models
+from cfx_dist.classifiers.forms import first_line, read_weights
+from cfx_dist.errors import UserError
+from cfx_dist.nets.classifiers import Preprocess
+from cfx_dist.storage import Location
+
+FEATURE_MODEL = "timm/resnet18.a1_in1k"
+LPIPS_MODEL = "timm/vgg16.tv_in1k"
+
+
+def _weights_file(source: str, download: bool) -> Path:
+    """`source` is a file, or the id of a model on the Hugging Face Hub."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    if Location.of(source).exists():
+        return Location.of(source).local()
+    try:
+        if isinstance(cached := try_to_load_from_cache(source, "model.safetensors"), str):
+            return Path(cached)
+        if download:
+            return Path(hf_hub_download(source, "model.safetensors"))
+    except Exception as error:  # the Hub client raises many kinds
+        raise UserError(f"the weights {source} are no file here, and cannot be fetched ({first_line(error)})") from None
+    raise UserError(f"the weights of {source} are not on this machine; `cfx evaluate RUN --download` fetches them")
+
+
+def load_features(download: bool) -> nn.Module:
+    """Images in [0, 1] to the pooled features of an ImageNet ResNet-18."""
+    weights = read_weights(str(_weights_file(FEATURE_MODEL, download)))
+    model = timm_models.create(FEATURE_MODEL, pretrained=False)
+    model.load_state_dict(weights)
+    model.reset_classifier(0)
+    card = model.pretrained_cfg
+    return nn.Sequential(Preprocess(3, (128, 128), mean=card["mean"], std=card["std"]), model).eval()
+
+
+class Lpips(nn.Module):
+    """LPIPS [N] of two batches of images in [0, 1]. `source` holds torchvision's AlexNet or VGG-16."""
+
+    def __init__(self, source: str, download: bool) -> None:
+        super().__init__()
+        weights = read_weights(str(_weights_file(source, download)))
+        if "features.0.weight" not in weights:
+            raise UserError(f"{source} holds neither AlexNet nor VGG-16 with torchvision's layer names")
+        self.backbone = "alex" if weights["features.0.weight"].shape[-1] == 11 else "vgg"
+        with warnings.catch_warnings(action="ignore"):
+            import lpips
+
+            self.metric = lpips.LPIPS(net=self.backbone, pnet_rand=True, verbose=False)
+        # lpips keeps the layers' numbers and groups them into slices.
+        names = self.metric.net.state_dict()
+        self.metric.net.load_state_dict({name: weights[f"features.{name.partition('.')[2]}"] for name in names})
+        self.eval().requires_grad_(False)
+
+    def forward(self, first: Tensor, second: Tensor) -> Tensor:
+        size = [max(side, 32) for side in first.shape[2:]]
+        prepare = Preprocess(3, size, pixel_range=(-1, 1)).to(first.device)
+        with torch.autocast(first.device.type, enabled=False):
+            return self.metric(prepare(first.float()), prepare(second.float())).flatten()

@@ -1,0 +1,67 @@
+"""How to find, feed and read the classifier that is to be explained."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
+
+from cfx_dist.config.base import Floats, Listed, Names, Settings
+
+Kind = Literal["binary", "softmax", "labels", "regression"]
+
+
+class ClassifierSettings(Settings):
+    path: Annotated[str, Field(min_length=1)]
+    """A run's folder; a .onnx, .pt2 or TorchScript file; a timm name or Hub id; or `module:function`."""
+    weights: str | None = None
+    """A .safetensors or state-dict file, for a timm model or for the module that `module:function` returns."""
+    kind: Kind | None = None
+    """`binary`, `softmax`, `labels` (independent) or `regression`. Needed with three or more outputs."""
+    returns: Literal["logits", "probabilities"] = "logits"
+    """What the model's output is."""
+    pixel_range: Annotated[Floats, Field(min_length=2, max_length=2)] | None = None
+    """The values that the model expects for black and for white, such as 0,255. Default: 0,1."""
+    mean: Floats | None = None
+    """Subtracted from the pixels: one value, or one for each channel."""
+    std: Annotated[list[PositiveFloat], Listed] | None = None
+    """The pixels are then divided by this."""
+    size: Annotated[list[PositiveInt], Listed, Field(min_length=1, max_length=2)] | None = None
+    """Resize to this side, or to height,width, for the model. Default: the model's own if it says, else none."""
+    channels: Annotated[int, Field(ge=1, le=3)] | None = None
+    """1 or 3. Default: whichever the model accepts."""
+    names: Names | None = None
+    """A name for each output, in the model's order."""
+    outputs: Names | None = None
+    """The labels or classes to explain, by name or number. Default: all."""
+    threshold: Floats | None = None
+    """The operating threshold of each explained output. Default: 0.5, or a regressor's median."""
+    check_accuracy: bool = True
+    """Stop when the model is no better than chance on the packed labels. Turn off if they are for another task."""
+
+
+class Outputs(BaseModel):
+    """What a classifier's K outputs mean. Stored in runs and ONNX files.
+
+    The product works in log-odds `t`, with 0 on the decision boundary: `t = (score - offset) / unit`, where the
+    score is a logit (one class against the rest for a softmax) or a regressor's value.
+    """
+
+    kind: Kind
+    names: list[str]
+    sides: list[str] = []  # for `binary`: the names of the negative and the positive answer
+    explained: list[int]
+    thresholds: list[float]  # probabilities, or a regressor's values
+    units: list[float]  # 1, or a third of the spread of a regressor's values
+
+    @property
+    def offsets(self) -> list[float]:
+        return [t if self.kind == "regression" else math.log(t / (1 - t)) for t in self.thresholds]
+
+    def side_name(self, output: int, positive: bool) -> str:
+        """What to call the answer on one side of an output's threshold."""
+        name = self.names[output]
+        if self.kind == "regression":
+            return f"{name} {'above' if positive else 'below'} {self.thresholds[output]:.3g}"
+        if self.sides:
+            return self.sides[positive]
+        return name if positive else f"not {name}"

@@ -1,0 +1,105 @@
+"""Each method's own settings, and how their defaults follow from the size of the images."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from cfx_dist.config.base import Listed, Names
+from cfx_dist.config.run import DataFacts, GeneratorSettings, RunSettings
+from cfx_dist.errors import UserError
+
+# fmt: off
+_SIZE_KEYS = ("stem", "widths", "latent_channels", "trunk_width", "trunk_blocks", "transport_steps",
+              "batch_size", "steps", "learning_rate", "follow_weight", "gate_weight", "edit_weight")
+_SIZES = {  # by the longest side that each serves
+    40:    (1, [16, 32, 48, 64],   2,  64,  2, 2, 64,  2500, 3e-3, 0.5, 0.1, 8.0),
+    96:    (2, [16, 32, 48],       4,  48,  2, 2, 32,  1000, 3e-3, 3.0, 0.2, 0.0),
+    192:   (2, [32, 64, 128, 128], 8,  128, 4, 4, 64,  3000, 1e-3, 3.0, 0.1, 0.0),
+    10**9: (4, [32, 64, 128, 128], 16, 128, 4, 2, 128, 3000, 1e-3, 3.0, 0.1, 0.0),
+}
+# fmt: on
+
+
+class ClassifierTrainingSettings(RunSettings):
+    method: Literal["classifier"] = "classifier"
+    """Which networks and losses to train."""
+    network: str = "cnn"
+    """`cnn` (small), `mlp`, a timm architecture such as `resnet18`, or a pretrained one: `timm/resnet18.a1_in1k`."""
+    labels: Names | None = None
+    """The packed labels to learn. Several must all be yes-or-no labels. Default: the data's finding."""
+
+    def defaults(self, data: DataFacts) -> dict[str, Any]:
+        rate = 2e-3 if self.network in ("cnn", "mlp") else 1e-3
+        return super().defaults(data) | {"steps": 600, "learning_rate": rate}
+
+
+class AutoencoderShape(RunSettings):
+    stem: Annotated[int, Field(ge=1, le=8)] | None = None
+    """Stride of the first convolution. This and the sizes below default by image size."""
+    widths: Annotated[list[PositiveInt], Listed, Field(min_length=1)] | None = None
+    """Channels at each resolution; each one after the first halves the grid."""
+    latent_channels: PositiveInt | None = None
+    """Channels of the latent grid."""
+    latent_noise: NonNegativeFloat = 0.3
+    """Noise added to the latent before it is decoded, which keeps the decoder smooth."""
+    reconstruction_weight: NonNegativeFloat = 100
+    """Of the squared error of the autoencoder."""
+
+    def defaults(self, data: DataFacts) -> dict[str, Any]:
+        if not data.side:
+            raise UserError(f"data holds vectors, and `{self.method}` needs images. Use a thesis/ recipe instead.")
+        size = next(values for side, values in _SIZES.items() if data.side <= side)
+        fields = type(self).model_fields
+        return super().defaults(data) | {k: v for k, v in zip(_SIZE_KEYS, size, strict=True) if k in fields}
+
+
+class AutoencoderSettings(AutoencoderShape):
+    method: Literal["autoencoder"] = "autoencoder"
+    """Which networks and losses to train."""
+
+
+class ResidualSettings(AutoencoderShape, GeneratorSettings):
+    trunk_width: Annotated[int, Field(gt=0, multiple_of=8)] | None = None
+    """Channels of the prior and of the residual."""
+    trunk_blocks: PositiveInt | None = None
+    """Depth of the prior and of the residual."""
+    transport_steps: PositiveInt | None = None
+    """Euler steps each way when the prior moves a latent."""
+    prior_weight: NonNegativeFloat = 1
+    """Of the prior's flow-matching loss."""
+    follow_weight: NonNegativeFloat | None = None
+    """Holds the edit close to how real images differ. Raise it if flips are not confirmed."""
+    consistency_weight: NonNegativeFloat = 1
+    """Makes the classifier give the answer that was asked for. Raise it if too few images flip."""
+    gate_weight: NonNegativeFloat | None = None
+    """The price of the area that is edited. Raise it for more local edits."""
+    edit_weight: NonNegativeFloat | None = None
+    """The price of the mean absolute edit. Raise it for smaller edits."""
+    drift_weight: NonNegativeFloat = 1
+    """With several independent outputs: the price of moving the others."""
+
+
+class JointSettings(ResidualSettings):
+    method: Literal["joint"] = "joint"
+    """Which networks and losses to train."""
+
+
+class ImageResidualSettings(ResidualSettings):
+    method: Literal["image-residual"] = "image-residual"
+    """Which networks and losses to train."""
+    autoencoder: str | None = None
+    """A run of the `autoencoder` recipe, whose shape is then used. Default: train one first, inside `out`."""
+
+
+class DistillationSettings(RunSettings):
+    """For the twins and the student, which a generator's run trains by itself."""
+
+    method: Literal["distillation"] = "distillation"
+    networks: list[str]
+    role: Literal["twins", "student"]
+
+
+METHOD_SETTINGS: dict[str, type[RunSettings]] = {
+    kind.model_fields["method"].default: kind
+    for kind in (ClassifierTrainingSettings, AutoencoderSettings, JointSettings, ImageResidualSettings)
+}

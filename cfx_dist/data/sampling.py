@@ -1,0 +1,43 @@
+"""Which rows each step trains on: a pure function of the seed, so that a resumed run sees what an unbroken one would."""
+
+from collections.abc import Iterator
+from itertools import count
+
+import numpy as np
+
+from cfx_dist.data.split import Split
+
+
+def balance(groups: np.ndarray) -> np.ndarray:
+    """Weights under which each group is drawn equally often. Rows in a negative group are never drawn."""
+    known = groups >= 0
+    weights = np.zeros(len(groups))
+    weights[known] = 1 / np.bincount(groups[known])[groups[known]]
+    return weights
+
+
+def training_rows(
+    split: Split, weights: np.ndarray, seed: int, rank: int, skip: int, chunk: int
+) -> Iterator[np.ndarray]:
+    """One rank's endless stream of rows, without its first `skip`, in arrays of `chunk`.
+
+    Each epoch is a systematic sample by weight, so equal weights give every row once. It visits the shards in a
+    random order, and each shard's rows in a random order, which lets a loader read one shard at a time.
+    """
+    cumulative = np.cumsum(weights) / weights.sum()
+    # Longer epochs than the effective sample size would repeat a rare finding's images within a batch.
+    length = max(1, round(weights.sum() ** 2 / np.square(weights).sum()))
+    first_epoch, offset = divmod(skip, length)
+    waiting: list[np.ndarray] = []
+    held = 0
+    for epoch in count(first_epoch):
+        rng = np.random.default_rng([seed, rank, epoch])
+        rows = np.searchsorted(cumulative, (np.arange(length) + rng.random()) / length, side="right")
+        rows = rng.permutation(rows.clip(max=len(weights) - 1))
+        turn = rng.permutation(len(split.starts))[split.shard_of(rows)]
+        waiting.append(rows[np.argsort(turn, kind="stable")][offset:])
+        held, offset = held + length - offset, 0
+        while held >= chunk:
+            ready, rest = np.split(np.concatenate(waiting), [chunk])
+            waiting, held = [rest], len(rest)
+            yield ready

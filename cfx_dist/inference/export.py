@@ -1,0 +1,179 @@
+"""Writes a generator and its classifier as one ONNX file, and checks the file against torch."""
+
+import copy
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from cfx_dist import console
+from cfx_dist.classifiers.classifier import Network
+from cfx_dist.classifiers.forms import first_line
+from cfx_dist.data.augment import to_float
+from cfx_dist.errors import UserError
+from cfx_dist.inference.card import INNER, INPUTS, METADATA_KEY, OUTPUTS, Card
+from cfx_dist.inference.engine import to_value
+from cfx_dist.inference.graph import Explanation, ExplanationOfOutsider, TorchEngine
+from cfx_dist.inference.onnx_engine import OnnxEngine
+from cfx_dist.inference.splice import PLACEHOLDER, default_opset, splice
+from cfx_dist.methods.base import Generator
+
+OPSET = 18
+
+Precision = Literal["fp32", "fp16"]
+
+
+def export_generator(generator: Generator, card: Card, images: np.ndarray, precision: Precision = "fp32") -> bytes:
+    """`images` are a few real ones. `card.classifier_inside` is set by what turns out to be possible."""
+    engine, classifier = TorchEngine(generator), generator.classifier
+    example = torch.tensor(images[[0, -1]], device=engine.device)
+    inputs = [example, torch.full((2,), 0.5, device=engine.device), generator.targets.explained[[0, 0]]]
+    with torch.no_grad():
+        prepared = classifier.preprocess(to_float(example)).contiguous()
+        width = classifier.network(prepared).shape[1]
+    network = export_network(classifier.network, prepared)
+    exported = _halved(generator) if precision == "fp16" else generator
+
+    if network is None:
+        before = torch.full((2, len(card.outputs.names)), 0.5, device=engine.device)
+        graph = ExplanationOfOutsider(exported, classifier)
+        model = _trace(graph, [*inputs, before], [*INPUTS, "before"], [*OUTPUTS[:2], *INNER[2:]])
+    else:
+        graph = Explanation(exported, _Placeholder(classifier.preprocess, classifier.readout, width))
+        model = _trace(graph, inputs, INPUTS, [*OUTPUTS, *INNER], max(OPSET, default_opset(network)))
+        model = splice(model, network)
+    for value in [value for value in model.graph.output if value.name in INNER]:
+        model.graph.output.remove(value)
+        model.graph.value_info.append(value)
+    card = card.model_copy(update={"classifier_inside": network is not None})
+    onnx.helper.set_model_props(model, {METADATA_KEY: card.model_dump_json()})
+    content = model.SerializeToString()
+    _check(content, engine, images, tolerance=0.05 if precision == "fp16" or engine.device.type == "cuda" else 0.005)
+    return content
+
+
+def export_network(network: Network, prepared: Tensor) -> Any:
+    """The classifier's own ONNX model, or None if it cannot have one."""
+    if network.onnx is not None:
+        return onnx.load_from_string(network.onnx)
+    if network.function is not None:
+        return None
+    try:
+        if not isinstance(network.module, torch.jit.ScriptModule):
+            return _trace(_Scores(network), [prepared], ["images"], ["scores"])
+        stream: Any = io.BytesIO()
+        with _quiet():
+            options: dict[str, Any] = {"input_names": ["images"], "dynamic_axes": {"images": {0: "batch"}}}
+            torch.onnx.export(network.module, (prepared,), stream, dynamo=False, opset_version=OPSET, **options)
+        return _without_traces(onnx.load_from_string(stream.getvalue()))
+    except Exception as error:  # the exporters fail in many ways, and a trained generator must not be lost to that
+        console.say(
+            f"The classifier cannot be exported to ONNX ({first_line(error)}), so it stays outside the file. Give "
+            "it to `cfx explain --classifier module:function` as a function of float32 [N, C, H, W] in [0, 1]."
+        )
+        return None
+
+
+class _Scores(nn.Module):
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network, self.module = network, network.module
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network(x).float()
+
+
+class _Placeholder(nn.Module):
+    """The classifier, with a marker where its own graph is spliced in."""
+
+    def __init__(self, preprocess: nn.Module, readout: nn.Module, width: int) -> None:
+        super().__init__()
+        self.preprocess, self.readout, self.width = preprocess, readout, width
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = (x.shape[0], self.width)
+        scores = torch.onnx.ops.symbolic(PLACEHOLDER, [self.preprocess(x)], dtype=torch.float32, shape=shape, version=1)
+        return self.readout(scores.to(x.device))
+
+
+def _halved(generator: Generator) -> Generator:
+    """A copy whose layers compute in float16. The classifier stays float32, so that its answers stay its own."""
+    shared = (generator.classifier, generator.task)
+    halved = copy.deepcopy(generator, {id(part): part for part in shared})
+    for layer in halved.modules():
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
+            layer.half().register_forward_pre_hook(lambda _, inputs: inputs[0].half())
+    return halved
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _trace(
+    module: nn.Module, examples: Sequence[Tensor], inputs: Sequence[str], outputs: Sequence[str], opset: int = OPSET
+) -> Any:
+    module.training = False
+    with _quiet():
+        program = torch.onnx.export(
+            module,
+            tuple(examples),
+            input_names=inputs,
+            output_names=outputs,
+            dynamic_shapes=[{0: "batch"}] * len(examples),
+            opset_version=opset,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    if model.graph.input[0].type.tensor_type.shape.dim[0].dim_value:
+        raise RuntimeError("its batch size is fixed")
+    return _without_traces(model)
+
+
+def _without_traces(model: Any) -> Any:
+    """Exporters note source paths all over a graph."""
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.value_info, *graph.input, *graph.output, *graph.initializer):
+        del part.metadata_props[:]
+        part.doc_string = ""
+    return model
+
+
+def _check(content: bytes, engine: TorchEngine, images: np.ndarray, tolerance: float) -> None:
+    outputs = engine.outputs
+
+    def outsider(x: np.ndarray) -> np.ndarray:
+        with torch.no_grad():
+            return engine.generator.classifier.scores(torch.tensor(x, device=engine.device)).cpu().numpy()
+
+    output = np.resize(outputs.explained, len(images))
+    target = to_value(outputs, np.full((len(images), len(outputs.names)), 0.7))[np.arange(len(images)), output]
+    target[::2] = np.nan
+    runtime = OnnxEngine(content, "cpu", outsider, torch.get_num_threads())
+    ours, theirs = (each.propose(images, target.astype(np.float32), output) for each in (engine, runtime))
+    gaps = {
+        "edits": np.abs(ours.edits - theirs.edits).max(),
+        "answers": np.abs(np.tanh(ours.before / 4) - np.tanh(theirs.before / 4)).max(),
+        "later answers": np.abs(np.tanh(engine.judge(theirs.counterfactuals) / 4) - np.tanh(theirs.after / 4)).max(),
+    }
+    for name, gap in gaps.items():
+        if not gap <= tolerance:
+            raise UserError(
+                f"The exported file's {name} differ from torch's by {gap:.3g}, so it was not written. The trained "
+                "model is safe. Export with --precision fp32, or give the classifier as an ONNX file."
+            )

@@ -1,0 +1,83 @@
+"""The computation that is exported, as a torch module, and an engine that runs it without exporting."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cfx_dist.data.augment import to_bytes, to_float
+from cfx_dist.inference.engine import Proposal, in_batches
+from cfx_dist.methods.base import Generator
+from cfx_dist.methods.targets import pick
+
+BATCH = 64
+
+
+class Explanation(nn.Module):
+    """`judge` gives the log-odds of float images."""
+
+    def __init__(self, generator: Generator, judge: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.generator, self.judge, self.readout = generator, judge, generator.classifier.readout
+
+    def forward(self, image: Tensor, target: Tensor, output: Tensor) -> tuple[Tensor, ...]:
+        """The file's OUTPUTS, then its INNER values."""
+        t0 = self.judge(to_float(image))
+        before = self.readout.to_value(t0)
+        counterfactual, edit, goal, moved = self.redraw(image, target, output, t0, before)
+        t = self.judge(to_float(counterfactual))
+        return counterfactual, edit, before, self.readout.to_value(t), t0, t, goal, moved
+
+    def redraw(self, image: Tensor, target: Tensor, output: Tensor, t0: Tensor, before: Tensor) -> tuple[Tensor, ...]:
+        targets, x, flip = self.generator.targets, to_float(image), target.isnan()
+        if self.readout.kind != "regression":
+            flip = flip | (target < 0)
+        target = target.masked_fill(flip, 0.5)
+        t1 = targets.towards(t0, output, pick(self.readout.from_value(target[:, None]), output))
+        # Near 0 and 1 a probability no longer pins its log-odds down, so "no change" is recognised by the value.
+        same = (target - pick(before, output)).abs() <= 1e-6 * self.readout.unit[output] + 1e-6 * target.abs()
+        flipped, runner_up = targets.flip(t0, output)
+        t1 = torch.where(flip[:, None], flipped, torch.where(same[:, None], t0, t1))
+        moved = torch.where(flip, runner_up, output)
+        redrawn = x + self.generator.edit(x, t0, t1, moved)
+        if x.ndim == 2:
+            return redrawn, redrawn - x, pick(t1, moved), moved
+        redrawn = redrawn.clamp(0, 1)
+        return to_bytes(redrawn), (redrawn - x).permute(0, 2, 3, 1), pick(t1, moved), moved
+
+
+class ExplanationOfOutsider(Explanation):
+    """For a classifier that cannot go into the file: its answer is an input."""
+
+    def forward(self, image: Tensor, target: Tensor, output: Tensor, before: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return self.redraw(image, target, output, self.readout.from_value(before), before)
+
+
+class TorchEngine:
+    """Float32 throughout, as the exported file is."""
+
+    def __init__(self, generator: Generator) -> None:
+        self.generator, self.outputs = generator, generator.classifier.outputs
+        self.graph, self.device = Explanation(generator, generator.classifier), generator.targets.scale.device
+
+    def run(self, network: Callable[[Tensor], Tensor], images: np.ndarray) -> np.ndarray:
+        """Any function of float images, on 8-bit ones."""
+
+        def one_batch(batch: np.ndarray) -> np.ndarray:
+            return network(to_float(torch.tensor(batch, device=self.device))).cpu().numpy()
+
+        with torch.no_grad():
+            return in_batches(one_batch, BATCH, images)
+
+    def judge(self, images: np.ndarray) -> np.ndarray:
+        return self.run(self.generator.classifier, images)
+
+    def propose(self, images: np.ndarray, target: np.ndarray, output: np.ndarray) -> Proposal:
+        def one_batch(*arrays: np.ndarray) -> Proposal:
+            values = self.graph(*(torch.tensor(array, device=self.device) for array in arrays))
+            counterfactuals, edits, _, _, *inner = (value.cpu().numpy() for value in values)
+            return Proposal(counterfactuals, edits, *inner)
+
+        with torch.no_grad():
+            return in_batches(one_batch, BATCH, images, target.astype(np.float32), output)

@@ -1,0 +1,103 @@
+"""Runs an exported file on ONNX Runtime, whole or its classifier alone. Needs no torch."""
+
+import json
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from cfx_dist.classifiers.runtime import Device, on_gpu, start_session
+from cfx_dist.errors import UserError
+from cfx_dist.inference.card import FORMAT_VERSION, INNER, INPUTS, METADATA_KEY, OUTPUTS, Card
+from cfx_dist.inference.engine import Proposal, in_batches, sigmoid
+
+Outsider = Callable[[np.ndarray], Any]
+
+PIXELS_PER_BATCH = {False: 2**17, True: 2**23}  # a CPU is fastest while a batch fits its cache
+
+
+def read_card(model: Any, name: str = "The file") -> Card:
+    stored = {entry.key: entry.value for entry in model.metadata_props}.get(METADATA_KEY)
+    if stored is None:
+        raise UserError(f"{name} was not exported by cfx-dist. Give the model.onnx of a generator's run.")
+    if json.loads(stored)["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{name} was exported by a newer cfx-dist. Upgrade cfx-dist to run it.")
+    return Card.model_validate_json(stored)
+
+
+def parse_model(content: bytes, name: str) -> Any:
+    try:
+        return onnx.load_from_string(content)
+    except DecodeError:
+        raise UserError(f"{name} is not an ONNX file. Give the model.onnx of a generator's run.") from None
+
+
+class OnnxEngine:
+    def __init__(
+        self, content: bytes, device: Device, outsider: Outsider | None, threads: int = 0, name: str = "The file"
+    ) -> None:
+        self.model, self.device, self.outsider, self.threads = parse_model(content, name), device, outsider, threads
+        self.card = read_card(self.model, name)
+        self.outputs = self.card.outputs
+        if not self.card.classifier_inside and outsider is None:
+            raise UserError(
+                f"{name} does not contain its classifier. Pass the function that it was trained against: "
+                "Explainer(model, classifier=function), or `cfx explain --classifier module:function`."
+            )
+        self.model.graph.output.extend(value for value in self.model.graph.value_info if value.name in INNER)
+        self.whole = start_session(self.model.SerializeToString(), device, threads)
+        self.on_gpu = on_gpu(self.whole)
+        self.batch_size = min(max(PIXELS_PER_BATCH[self.on_gpu] // math.prod(self.card.shape[:2]), 1), 1024)
+
+    @cached_property
+    def classifier(self) -> Any:
+        part = onnx.utils.Extractor(self.model).extract_model(["image"], ["before_log_odds"])
+        return start_session(part.SerializeToString(), self.device, self.threads)
+
+    def propose(self, images: np.ndarray, target: np.ndarray, output: np.ndarray) -> Proposal:
+        return in_batches(self._propose, self.batch_size, images, target, output)
+
+    def judge(self, images: np.ndarray) -> np.ndarray:
+        if not self.card.classifier_inside:
+            return in_batches(lambda batch: self._log_odds(self._ask_outsider(batch)), self.batch_size, images)
+        return in_batches(lambda batch: self._run(self.classifier, None, {"image": batch})[0], self.batch_size, images)
+
+    def _propose(self, *arrays: np.ndarray) -> Proposal:
+        feeds = dict(zip(INPUTS, arrays, strict=True))
+        if self.card.classifier_inside:
+            return Proposal(*self._run(self.whole, [*OUTPUTS[:2], *INNER], feeds))
+        before = self._ask_outsider(feeds["image"])
+        names = [*OUTPUTS[:2], *INNER[2:]]
+        counterfactuals, edits, goal, moved = self._run(self.whole, names, feeds | {"before": before.astype("f4")})
+        return Proposal(counterfactuals, edits, self._log_odds(before), self.judge(counterfactuals), goal, moved)
+
+    def _run(self, session: Any, names: list[str] | None, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+        count = len(feeds["image"])
+        if self.on_gpu:
+            # Each new batch size starts a search for the best convolutions, so only powers of two are used.
+            rows = np.arange(1 << (count - 1).bit_length()) % count
+            feeds = {name: array[rows] for name, array in feeds.items()}
+        return [array[:count] for array in session.run(names, feeds)]
+
+    def _ask_outsider(self, images: np.ndarray) -> np.ndarray:
+        """Probabilities, or a regressor's values, in float64 [N, K]."""
+        assert self.outsider is not None
+        x = np.ascontiguousarray(images.transpose(0, 3, 1, 2), np.float32) / 255 if images.ndim == 4 else images
+        values = np.asarray(self.outsider(x), np.float64).reshape(len(images), -1)
+        kind, count = self.outputs.kind, len(self.outputs.names)
+        classes = kind == "softmax" or (kind == "binary" and values.shape[1] == 2)
+        if kind != "regression" and self.card.classifier_returns == "logits":
+            values = np.exp(values - np.logaddexp.reduce(values, 1, keepdims=True)) if classes else sigmoid(values)
+        values = values[:, 1:] if classes and kind == "binary" else values
+        if values.shape[1] != count:
+            raise UserError(f"The classifier gave {values.shape[1]} outputs, and the file was trained for {count}.")
+        return values
+
+    def _log_odds(self, values: np.ndarray) -> np.ndarray:
+        if self.outputs.kind != "regression":
+            values = np.log(values.clip(min=1e-30)) - np.log((1 - values).clip(min=1e-16))
+        return ((values - self.outputs.offsets) / self.outputs.units).astype(np.float32)

@@ -1,0 +1,106 @@
+"""The strength search: scales each edit that missed until the classifier gives the answer that was asked for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cfx_dist.config.classifier import Outputs
+from cfx_dist.inference.engine import Engine, Proposal, apply_edit, pick, side, to_value, wanted_side
+
+TOLERANCE = 0.03  # of a probability; for a regressor, of three standard deviations of its values
+TRIES = 8
+STRONGEST = 3.0
+GROWTH = 1.6
+# A flip is pushed no further than a probability of 0.95. Beyond that, edits burn holes while every score stays perfect.
+FLIP_LOG_ODDS = float(np.log(0.95 / 0.05))
+
+
+@dataclass
+class Result:
+    """Arrays with a row for each image."""
+
+    counterfactuals: np.ndarray
+    """As the images were: uint8 [N, H, W, C]. Where `reached` is False, this is only the closest try."""
+    edits: np.ndarray
+    """float32, shaped as the images: the change before rounding, in [-1, 1]."""
+    before: np.ndarray
+    """The classifier's probabilities (or a regressor's values) for the images, [N, K]."""
+    after: np.ndarray
+    """The same for the counterfactuals."""
+    reached: np.ndarray
+    """Whether the classifier really gives the answer that was asked for."""
+    output: np.ndarray
+    """Which of the K outputs was moved."""
+    strength: np.ndarray
+    """The factor on the generator's edit: 1 unless the search changed it."""
+    wanted: np.ndarray
+    """The side that was asked for: a softmax's class, or 0 or 1."""
+
+
+def has_reached(
+    outputs: Outputs, log_odds: np.ndarray, target: np.ndarray, output: np.ndarray, wanted: np.ndarray
+) -> np.ndarray:
+    """Whether `log_odds` are on the `wanted` side where `target` is NaN, and near `target` elsewhere."""
+    tolerance = TOLERANCE * (9 * np.array(outputs.units)[output] if outputs.kind == "regression" else 1)
+    near = np.abs(pick(to_value(outputs, log_odds), output) - target) <= tolerance
+    return np.where(np.isnan(target), side(outputs, log_odds, output) == wanted, near)
+
+
+def refine(engine: Engine, images: np.ndarray, target: np.ndarray, first: Proposal, tries: int = TRIES) -> Result:
+    """The result of `first`, a generator's pass, after at most `tries` strengths for each image, 1 included."""
+    outputs, output = engine.outputs, first.output
+    wanted = wanted_side(outputs, first.goal, output)
+    goal = np.where(np.isnan(target), first.goal.clip(-FLIP_LOG_ODDS, FLIP_LOG_ODDS), first.goal)
+    direction = np.sign(goal - pick(first.before, output))
+
+    def overshoot(log_odds: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
+        return np.nan_to_num(direction[rows] * (pick(log_odds, output[rows]) - goal[rows]), nan=np.inf)
+
+    counterfactuals, after = first.counterfactuals.copy(), first.after.copy()
+    reached = has_reached(outputs, after, target, output, wanted)
+    strength, tried = np.ones(len(images), np.float32), np.ones(len(images), np.float32)
+    at_zero, error = overshoot(first.before, slice(None)), overshoot(after, slice(None))
+    least_error = np.abs(error)
+    low, low_error = np.zeros_like(tried), at_zero.copy()
+    high, high_error = np.full_like(tried, np.inf), np.zeros_like(tried)
+
+    rows = np.flatnonzero(~reached & (direction != 0))
+    for _ in range(tries - 1):
+        short, far = rows[error[rows] < 0], rows[error[rows] >= 0]
+        low[short], low_error[short], high[far], high_error[far] = tried[short], error[short], tried[far], error[far]
+        rows = rows[low[rows] < STRONGEST]
+        if not len(rows):
+            break
+        tried[rows] = _next_strength(at_zero[rows], low[rows], low_error[rows], high[rows], high_error[rows])
+        candidates = apply_edit(images[rows], _scaled(first.edits[rows], tried[rows]))
+        log_odds = engine.judge(candidates)
+        error[rows] = overshoot(log_odds, rows)
+        reached[rows] = has_reached(outputs, log_odds, target[rows], output[rows], wanted[rows])
+        better = reached[rows] | (np.abs(error[rows]) < least_error[rows])
+        kept = rows[better]
+        counterfactuals[kept], after[kept] = candidates[better], log_odds[better]
+        strength[kept], least_error[kept] = tried[kept], np.abs(error[kept])
+        rows = rows[~reached[rows]]
+
+    edits = first.edits
+    if (changed := strength != 1).any():
+        edits = edits.copy()
+        edits[changed] = _scaled(edits[changed], strength[changed])
+        if images.dtype == np.uint8:
+            edits[changed] = edits[changed].clip(-(images[changed] / 255), 1 - images[changed] / 255)
+    values = to_value(outputs, first.before), to_value(outputs, after)
+    return Result(counterfactuals, edits, *values, reached, output, strength, wanted)
+
+
+def _scaled(edits: np.ndarray, strength: np.ndarray) -> np.ndarray:
+    return edits * strength.reshape(-1, *[1] * (edits.ndim - 1))
+
+
+def _next_strength(
+    at_zero: np.ndarray, low: np.ndarray, low_error: np.ndarray, high: np.ndarray, high_error: np.ndarray
+) -> np.ndarray:
+    """A secant step: inside the bracket once there is one, and until then onwards from strength 0."""
+    with np.errstate(all="ignore"):
+        onwards = np.where(low_error > at_zero, at_zero / (at_zero - low_error), GROWTH).clip(1.05, GROWTH) * low
+        inside = low + (high - low) * (low_error / (low_error - high_error)).clip(0.1, 0.9)
+    return np.where(np.isinf(high), np.minimum(onwards, STRONGEST), inside)

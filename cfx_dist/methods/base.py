@@ -1,0 +1,115 @@
+"""What the training loop, the evaluation and the export ask of a method."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cfx_dist.classifiers.classifier import Classifier
+from cfx_dist.config.run import RunSettings
+from cfx_dist.data.augment import to_float, warp
+from cfx_dist.data.loaders import Batch
+from cfx_dist.data.manifest import Label
+from cfx_dist.methods.targets import Targets
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a method is built for."""
+
+    shape: Sequence[int]  # [H, W, C], or [D]
+    labels: Sequence[Label] = ()
+    finding: str | None = None
+    classifier: Classifier | None = None
+    fresh: bool = True  # False when stored weights are about to be loaded
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What is known about each training row before training starts."""
+
+    labels: np.ndarray  # [N, L]
+    log_odds: Tensor = field(default_factory=lambda: torch.empty(0))  # [N, K], when there is a classifier
+
+
+class Method(nn.Module):
+    """Networks and their named losses. All randomness belongs in `prepare`, so that `forward` is a pure function."""
+
+    def __init__(self, settings: RunSettings, task: Task) -> None:
+        super().__init__()
+        self.task, self.augment = task, bool(settings.augment)
+        self.precision = torch.float32  # set by the loop, for networks that `prepare` runs
+
+    def start(self, survey: Survey) -> np.ndarray:
+        """Learn what is needed from the survey. Returns how often to draw each training row."""
+        return np.ones(len(survey.labels))
+
+    def pixels(self, batch: Batch) -> Tensor:
+        """A batch as float images, augmented while training."""
+        x = to_float(batch.images)
+        return warp(x) if self.augment and self.training else x
+
+    def prepare(self, batch: Batch) -> Tensors:
+        """A step's images, targets and noise, each with the batch first. Runs without gradients."""
+        return {"x": self.pixels(batch)}
+
+    def weights(self, progress: float) -> dict[str, float]:
+        """The weight of each loss when `progress` of the steps are done."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Tensors, wanted: tuple[str, ...]) -> Tensors:
+        """Each loss in `wanted`, unweighted, as a mean over the batch. Others may be left out to save time."""
+        raise NotImplementedError
+
+    def after_step(self, step: int, average: Callable[[Tensor], Tensor]) -> None:
+        """Update running statistics. `average` takes the mean of a tensor over all workers."""
+
+    def preview(self, x: Tensor) -> list[Tensor]:
+        """Rows of pictures that show how training is going."""
+        return []
+
+    def measure(self, batches: Iterable[Batch]) -> dict[str, Any]:
+        """Scores of its own on held-out data, for `scores.json`."""
+        return {}
+
+    def header(self) -> dict[str, Any]:
+        """Facts to store beside the weights."""
+        return {}
+
+
+class Generator(Method):
+    """A method that explains a classifier."""
+
+    def __init__(self, settings: RunSettings, task: Task) -> None:
+        super().__init__(settings, task)
+        assert task.classifier is not None
+        self.classifier = task.classifier
+        self.targets = Targets(task.classifier.outputs)
+
+    def start(self, survey: Survey) -> np.ndarray:
+        return self.targets.calibrate(survey.log_odds)
+
+    def prepare(self, batch: Batch) -> Tensors:
+        x = self.pixels(batch)
+        with torch.autocast(x.device.type, self.precision, enabled=self.precision != torch.float32):
+            t0 = self.classifier(x)
+        t1, output = self.targets.draw(t0)
+        return {"x": x, "t0": t0, "t1": t1, "output": output}
+
+    def edit(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> Tensor:
+        """What to add to images `x`, with log-odds `t0` [N, K], for the classifier to say `t1` of `output` [N]."""
+        raise NotImplementedError
+
+    def reconstruct(self, x: Tensor) -> Tensor | None:
+        """`x` through the method's autoencoder, if it has one."""
+        return None
+
+    def preview(self, x: Tensor) -> list[Tensor]:
+        t0 = self.classifier(x)
+        edit = self.edit(x, t0, *self.targets.flip(t0, self.targets.explained[0].expand(len(x))))
+        return [x, x + edit, 0.5 + 2 * edit]

@@ -1,0 +1,57 @@
+"""Small networks that imitate the classifier: the twins that confirm flips, or a student that supplies gradients."""
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from cfx_dist.config.methods import DistillationSettings
+from cfx_dist.data.augment import blur
+from cfx_dist.data.loaders import Batch
+from cfx_dist.methods.base import Method, Survey, Task, Tensors
+from cfx_dist.methods.targets import sampling_weights
+from cfx_dist.nets.classifiers import build_network
+
+LIMIT = 6.0
+BLUR_PER_PIXEL_OF_WIDTH = 1 / 64
+NOISE = 0.05
+
+
+class Distillation(Method):
+    """Both roles see images that are mixed in pairs, blurred and noised.
+
+    Twins are given the answers for the clean images, so they learn what survives such damage and none of the
+    classifier's quirks. A student is given the answers for the damaged images themselves.
+    """
+
+    def __init__(self, settings: DistillationSettings, task: Task) -> None:
+        super().__init__(settings, task)
+        assert task.classifier is not None
+        self.classifier, self.role = task.classifier, settings.role
+        width = len(task.classifier.outputs.names)
+        designs = settings.networks if len(task.shape) == 3 else ["mlp"] * len(settings.networks)
+        self.networks = nn.ModuleDict(
+            {name: build_network(design, task.shape, width) for name, design in zip(settings.networks, designs, strict=True)}
+        )
+
+    def start(self, survey: Survey) -> np.ndarray:
+        self.answers = survey.log_odds.clamp(-LIMIT, LIMIT)
+        return sampling_weights(self.classifier.outputs, survey.log_odds)
+
+    def prepare(self, batch: Batch) -> Tensors:
+        x, answers = self.pixels(batch), self.answers[batch.rows]
+        share, softness, noise = torch.rand(3, len(x), device=x.device)
+        each = (-1, *[1] * (x.ndim - 1))
+        x = torch.lerp(x, x.roll(1, 0), share.view(each))
+        if x.ndim == 4:
+            x = blur(x, softness * BLUR_PER_PIXEL_OF_WIDTH * x.shape[3])
+            x = (x + NOISE * noise.view(each) * torch.randn_like(x)).clamp(0, 1)
+        if self.role == "student":
+            return {"x": x, "answers": self.classifier(x)}
+        return {"x": x, "answers": torch.lerp(answers, answers.roll(1, 0), share[:, None])}
+
+    def weights(self, progress: float) -> dict[str, float]:
+        return dict.fromkeys(self.networks, 1.0)
+
+    def forward(self, inputs: Tensors, wanted: tuple[str, ...]) -> Tensors:
+        return {name: F.huber_loss(net(inputs["x"]).float(), inputs["answers"]) for name, net in self.networks.items()}

@@ -1,0 +1,27 @@
+"""Every method, by the name that a recipe gives as `method`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cfx_dist.config.run import RunSettings
+from cfx_dist.methods.autoencoder import Reconstruction
+from cfx_dist.methods.base import Method, Task
+from cfx_dist.methods.classifier import Supervised
+from cfx_dist.methods.distillation import Distillation
+from cfx_dist.methods.residual import Residual
+
+METHODS: dict[str, Callable[[Any, Task], Method]] = {
+    "classifier": Supervised,
+    "autoencoder": Reconstruction,
+    "joint": Residual,
+    "image-residual": Residual,
+    "distillation": Distillation,
+}
+
+
+def build_method(settings: RunSettings, task: Task, device: torch.device) -> Method:
+    """The method with its first weights, which depend on the seed alone."""
+    torch.manual_seed(settings.seed)
+    return METHODS[settings.method](settings, task).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -1,0 +1,148 @@
+"""The default method: `joint`, and `image-residual` when the autoencoder is frozen. See docs/method.md.
+
+What a change looks like is learned from the data, by a prior over latents that the residual has to follow. Where to
+change is learned from the classifier, by a coarse gate that pays for its area.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cfx_dist.config.methods import ResidualSettings
+from cfx_dist.data.loaders import Batch
+from cfx_dist.methods.autoencoder import build_autoencoder
+from cfx_dist.methods.base import Generator, Task, Tensors
+from cfx_dist.methods.targets import pick
+from cfx_dist.nets.trunk import Trunk
+
+PRIOR_DRAWS = 4
+GATE_BIAS = 2.0  # the gate starts almost open
+GATE_RANGE = 4.0  # beyond this the sigmoid is too flat to recover
+GATE_SLACK_WEIGHT = 0.01
+
+
+def ramp(progress: float, start: float, end: float) -> float:
+    return min(max((progress - start) / (end - start), 0.0), 1.0)
+
+
+class Residual(Generator):
+    mean: Tensor
+    spread: Tensor
+    batch_moments: Tensor
+
+    def __init__(self, settings: ResidualSettings, task: Task) -> None:
+        super().__init__(settings, task)
+        assert settings.trunk_width and settings.trunk_blocks
+        self.settings, self.joint = settings, settings.method == "joint"
+        self.autoencoder = build_autoencoder(settings, task).requires_grad_(self.joint)
+        latent, explained = self.autoencoder.latent_shape, len(self.targets.explained)
+        size = settings.trunk_width, settings.trunk_blocks
+        self.prior = Trunk(latent, 3 + 2 * explained, latent[0], *size)
+        self.residual = Trunk(latent, 5 * explained, explained * latent[0] + 1, *size)
+        self.register_buffer("mean", torch.zeros(latent))
+        self.register_buffer("spread", torch.ones(()))
+        self.register_buffer("batch_moments", torch.zeros(2, *latent), persistent=False)
+
+    def prepare(self, batch: Batch) -> Tensors:
+        inputs = super().prepare(batch)
+        count, latent, device = len(batch.images), self.autoencoder.latent_shape, batch.images.device
+        return inputs | {
+            "latent_noise": torch.randn(count, *latent, device=device),
+            "prior_noise": torch.randn(count, PRIOR_DRAWS, *latent, device=device),
+            "time": torch.rand(count, PRIOR_DRAWS, device=device),
+        }
+
+    def weights(self, progress: float) -> dict[str, float]:
+        # The classifier has no say until the edits are realistic, and area has no price until they flip it.
+        settings, steering, pruning = self.settings, ramp(progress, 0.30, 0.45), ramp(progress, 0.50, 0.65)
+        independent = not self.targets.softmax and len(self.classifier.outputs.names) > 1
+        return {
+            "reconstruction": settings.reconstruction_weight * self.joint,
+            "prior": settings.prior_weight,
+            "follow": settings.follow_weight or 0,
+            "consistency": settings.consistency_weight * steering,
+            "drift": settings.drift_weight * steering * independent,
+            "gate_area": (settings.gate_weight or 0) * pruning,
+            "gate_slack": GATE_SLACK_WEIGHT,
+            "edit": (settings.edit_weight or 0) * pruning,
+        }
+
+    def forward(self, inputs: Tensors, wanted: tuple[str, ...]) -> Tensors:
+        x, t0, t1, output = inputs["x"], inputs["t0"], inputs["t1"], inputs["output"]
+        losses = {}
+        z = self.autoencoder.encode(x)
+        if self.joint:
+            noisy = z + self.settings.latent_noise * inputs["latent_noise"]
+            losses["reconstruction"] = F.mse_loss(self.autoencoder.decode(noisy), x)
+
+        # Nothing else may reach the autoencoder: trained for consistency, a decoder learns adversarial strokes.
+        z = z.detach()
+        self.batch_moments.copy_(torch.stack([z.mean(0), z.square().mean(0)]))
+        u = (z - self.mean) / self.spread
+        move, gate = self._move(u, t0, t1)
+        losses["prior"] = self._prior_loss(u, t0, inputs["time"], inputs["prior_noise"])
+        losses["follow"] = F.mse_loss(move, self._transport(u, t0, t1))
+        losses["gate_area"] = gate.sigmoid().mean()
+        losses["gate_slack"] = F.relu(gate.abs() - GATE_RANGE).square().mean()
+        if any(name in wanted for name in ("consistency", "drift", "edit")):
+            edit = self._render(z, move, gate)
+            t = self.classifier((x + edit).clamp(0, 1))
+            losses["edit"] = edit.abs().mean()
+            losses["consistency"] = self._miss(pick(t, output), pick(t1, output)).mean()
+            losses["drift"] = (self._miss(t, t0) * ~self.targets.chosen(output)).sum(1).mean() / max(t.shape[1] - 1, 1)
+        return losses
+
+    def _miss(self, t: Tensor, goal: Tensor) -> Tensor:
+        return F.huber_loss(t, goal, reduction="none") / self.targets.scale + (t.sigmoid() - goal.sigmoid()).square()
+
+    def after_step(self, step: int, average: Callable[[Tensor], Tensor]) -> None:
+        first, second = average(self.batch_moments)
+        rate = max(0.02, 1 / step)
+        self.mean.lerp_(first, rate)
+        variance = (second - 2 * first * self.mean + self.mean.square()).mean()
+        self.spread.lerp_(variance.clamp(min=0.05**2).sqrt(), rate)
+
+    def edit(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> Tensor:
+        z = self.autoencoder.encode(x)
+        return self._render(z, *self._move((z - self.mean) / self.spread, t0, t1))
+
+    def reconstruct(self, x: Tensor) -> Tensor:
+        return self.autoencoder(x)
+
+    def _move(self, u: Tensor, t0: Tensor, t1: Tensor) -> tuple[Tensor, Tensor]:
+        """The step in the latent, which is exactly 0 when nothing is asked, and the gate's logits."""
+        asked = (t1 - t0)[:, self.targets.explained]
+        out = self.residual(u, torch.cat([self.targets.features(t0), self.targets.features(t1), asked.tanh()], 1))
+        heads = out[:, 1:].unflatten(1, (asked.shape[1], -1))
+        return (heads * (asked / self.targets.scale)[:, :, None, None, None]).sum(1), out[:, :1] + GATE_BIAS
+
+    def _render(self, z: Tensor, move: Tensor, gate: Tensor) -> Tensor:
+        opening = self.autoencoder.enlarge(gate.sigmoid(), self.autoencoder.stride)
+        return opening * self.autoencoder.difference(z, z + self.spread * move)
+
+    def _velocity(self, u: Tensor, time: Tensor, features: Tensor) -> Tensor:
+        angle = 2 * math.pi * time
+        return self.prior(u, torch.cat([torch.stack([4 * time - 2, angle.sin(), angle.cos()], 1), features], 1))
+
+    def _prior_loss(self, u: Tensor, t0: Tensor, time: Tensor, noise: Tensor) -> Tensor:
+        """Flow matching on the straight line from a latent (time 0) to noise (time 1)."""
+        u, features = (value.repeat_interleave(PRIOR_DRAWS, 0) for value in (u, self.targets.features(t0)))
+        time, noise = time.flatten(), noise.flatten(0, 1)
+        return F.mse_loss(self._velocity(torch.lerp(u, noise, time.view(-1, 1, 1, 1)), time, features), noise - u)
+
+    @torch.no_grad()
+    def _transport(self, u: Tensor, t0: Tensor, t1: Tensor) -> Tensor:
+        """How real latents differ between `t0` and `t1`: up to noise under `t0`, then down under each of the two."""
+        steps = self.settings.transport_steps or 1
+        times = [(step + 0.5) / steps for step in range(steps)]
+        source = self.targets.features(t0)
+        for time in times:
+            u = u + self._velocity(u, u.new_full((len(u),), time), source) / steps
+        u, both = torch.cat([u, u]), torch.cat([self.targets.features(t1), source])
+        for time in reversed(times):
+            u = u - self._velocity(u, u.new_full((len(u),), time), both) / steps
+        moved, returned = u.chunk(2)
+        return moved - returned

@@ -1,0 +1,2 @@
+# The default generator: autoencoder, prior and gated residual, trained together.
+method: joint

@@ -1,0 +1,31 @@
+"""A run's checkpoints. Each is one file that appears whole or not at all."""
+
+from typing import Any
+
+from cfx_dist import console
+from cfx_dist.data.tensors import DamagedFileError, load_tensors, save_tensors
+from cfx_dist.methods.base import Tensors
+from cfx_dist.storage import Location
+
+KEPT = 2
+
+
+class Checkpoints:
+    def __init__(self, run: Location) -> None:
+        self.folder = run / "checkpoints"
+
+    def _newest_first(self) -> list[Location]:
+        return [self.folder / name for name in reversed(self.folder.files()) if name.startswith("step-")]
+
+    def save(self, step: int, tensors: Tensors, header: dict[str, Any]) -> None:
+        save_tensors(self.folder / f"step-{step:09}.safetensors", tensors, header)
+        for old in self._newest_first()[KEPT:]:
+            old.delete()
+
+    def latest(self) -> tuple[Tensors, dict[str, Any]] | None:
+        for file in self._newest_first():
+            try:
+                return load_tensors(file)
+            except DamagedFileError:
+                console.say(f"Skipping the damaged checkpoint {file}.")
+        return None

@@ -1,0 +1,84 @@
+"""Scores generators on one set of held-out images, with one pair of twins."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import nn
+
+from cfx_dist.config.run import GeneratorSettings
+from cfx_dist.data.augment import to_float
+from cfx_dist.data.loaders import Loader
+from cfx_dist.errors import UserError
+from cfx_dist.evaluation.evidence import Evidence, subjects
+from cfx_dist.evaluation.perception import Perception
+from cfx_dist.evaluation.scores import Scores, flip_scores, full_scores, summarise
+from cfx_dist.evaluation.verdict import Circumstances
+from cfx_dist.inference.engine import side
+from cfx_dist.inference.graph import TorchEngine
+from cfx_dist.methods.base import Generator
+from cfx_dist.methods.targets import sampling_weights
+from cfx_dist.training.workbench import PASS_BATCH, Workbench
+
+CANDIDATES_PER_IMAGE = 10
+MLP_MUST_AGREE = 0.85
+
+
+class Examiner:
+    def __init__(self, bench: Workbench, held_out: Loader, download: bool = False) -> None:
+        assert isinstance(bench.settings, GeneratorSettings) and bench.classifier
+        self.bench, self.settings, self.classifier, self.held_out = bench, bench.settings, bench.classifier, held_out
+        self.perception = Perception(bench.world.device, download)
+
+    @cached_property
+    def images(self) -> np.ndarray:
+        return self._chosen(self.held_out, self.settings.test_images)
+
+    def _chosen(self, loader: Loader, most: int) -> np.ndarray:
+        """The images whose answer is an explained one. When there are too many, the rarer answers keep theirs."""
+        rows = np.arange(min(len(loader.split), CANDIDATES_PER_IMAGE * most))
+        if len(rows):
+            with torch.no_grad():
+                answers = [self.classifier(to_float(batch.images)) for batch in loader.read(rows, PASS_BATCH)]
+            weights = sampling_weights(self.classifier.outputs, torch.cat(answers))
+            rows, weights = rows[weights > 0], weights[weights > 0]
+            rows = np.sort(rows[np.argsort(np.random.default_rng(0).exponential(1 / weights))[:most]])
+        if not len(rows):
+            raise UserError(f"The {loader.split.name} split of {loader.split.folder} has no image to score on.")
+        return torch.cat([batch.images for batch in loader.read(rows, PASS_BATCH)]).cpu().numpy()
+
+    @cached_property
+    def twins(self) -> dict[str, nn.Module]:
+        """A CNN and an MLP. Where the MLP cannot see what the classifier sees, a second CNN takes its place."""
+        seed = self.settings.seed + 1000
+        twins: dict[str, nn.Module] = dict(self.bench.distil("twins", "twins", ["plain-cnn", "mlp"], seed).items())
+        if (agreement := self._agreement(twins["mlp"])) < MLP_MUST_AGREE and self.images.ndim == 4:
+            second = self.bench.distil("second-twin", "twins", ["pooling-cnn"], seed + 1)["pooling-cnn"]
+            if self._agreement(second) > agreement:
+                return {"plain-cnn": twins["plain-cnn"], "pooling-cnn": second}
+        return twins
+
+    def _agreement(self, twin: nn.Module) -> float:
+        """On real validation images, on the side where it is lowest."""
+        x = to_float(torch.from_numpy(self._chosen(self.bench.loader("val"), 1000))).to(self.bench.world.device)
+        with torch.no_grad():
+            both = [torch.cat([net(part) for part in x.split(PASS_BATCH)]).cpu().numpy() for net in (self.classifier, twin)]
+        rates, outputs = [], self.classifier.outputs
+        for subject in subjects(outputs):
+            truth, guess = (side(outputs, log_odds, np.full(len(x), subject)) for log_odds in both)
+            rates += [(guess[truth == answer] == answer).mean() for answer in np.unique(truth)]
+        return float(min(rates))
+
+    def evidence(self, generator: Generator) -> list[Evidence]:
+        engine = TorchEngine(generator)
+        return [Evidence(engine, self.twins, self.images, subject) for subject in subjects(engine.outputs)]
+
+    def quick_scores(self, generator: Generator) -> Scores:
+        """Flips alone, of the output that did worst."""
+        return min(map(flip_scores, self.evidence(generator)), key=lambda scores: scores["confirmed_flip_rate"])
+
+    def scores(self, evidence: list[Evidence], settings: GeneratorSettings | None) -> Scores:
+        """`settings` are those of the run that the advice is for."""
+        circumstances = Circumstances(len(self.bench.loader("train").split), settings and settings.model_dump())
+        summary = summarise([full_scores(each, self.perception, circumstances) for each in evidence])
+        return summary | {"split": self.held_out.split.name, "twins": list(self.twins)}

@@ -1,0 +1,172 @@
+"""The one training loop. It knows no method and no Ray."""
+
+import math
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
+import torch
+
+from cfx_dist import console
+from cfx_dist.config.run import RunSettings
+from cfx_dist.data.augment import to_float
+from cfx_dist.data.loaders import Loader
+from cfx_dist.data.tensors import under
+from cfx_dist.errors import UserError
+from cfx_dist.methods.base import Method, Survey, Tensors
+from cfx_dist.storage import Location
+from cfx_dist.training.checkpoints import Checkpoints
+from cfx_dist.training.tracking import Record, Tracker
+from cfx_dist.training.updater import Updater
+from cfx_dist.training.world import World
+
+VALIDATION_IMAGES = 2048
+
+
+@dataclass
+class Progress:
+    """What a checkpoint holds beside tensors."""
+
+    step: int = 0
+    history: list[Record] = field(default_factory=list)
+    best_loss: float | None = None
+    validations_since_best: int = 0
+
+
+def seed_step(device: torch.device, *numbers: int) -> None:
+    """Randomness follows from the seed, the rank and the step, so no generator's state needs saving."""
+    seed = int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0])
+    (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
+
+
+class Loop:
+    """Trains `method` in `folder`, going on from its last checkpoint. Without a folder, nothing is stored."""
+
+    def __init__(
+        self,
+        method: Method,
+        settings: RunSettings,
+        world: World,
+        train: Loader,
+        validation: Loader,
+        survey: Survey,
+        folder: Location | None = None,
+        title: str = "Training",
+    ) -> None:
+        assert settings.steps and settings.batch_size
+        self.method, self.settings, self.world, self.title = method, settings, world, title
+        self.train, self.validation, self.folder = train, validation, folder
+        self.steps, self.batch_size = settings.steps, math.ceil(settings.batch_size / world.size)
+        self.log_every = max(1, min(25, self.steps // 10), self.steps // 400)
+        self.sampling_weights = method.start(survey)
+        self.updater = Updater(method, settings, world)
+        self.progress, self.tracker = Progress(), None
+        self.best: Tensors = {}
+        with world.together():
+            if folder and (saved := Checkpoints(folder).latest()):
+                self.updater.restore(saved[0])
+                self.best, self.progress = under("best.", saved[0]), Progress(**saved[1]["progress"])
+
+    @property
+    def finished(self) -> bool:
+        patience = self.settings.patience or math.inf
+        return self.progress.step >= self.steps or self.progress.validations_since_best >= patience
+
+    def run(self, until: float = 1.0) -> None:
+        """Train up to the share `until` of the steps, and leave the method in eval mode."""
+        last = math.ceil(until * self.steps)
+        if not self.finished and self.progress.step < last:
+            if self.progress.step:
+                console.say(f"Resuming from step {self.progress.step}.")
+            with ExitStack() as cleanup:
+                if self.folder and self.world.leads:
+                    self.tracker = Tracker(self.folder, self.progress.step)
+                    cleanup.callback(self.tracker.close)
+                self._train(last)
+        if self.finished and self.best:
+            self.method.load_state_dict(self.best)
+        self.method.eval()
+
+    def _train(self, last: int) -> None:
+        seed, rank, progress = self.settings.seed, self.world.rank, self.progress
+        batches = self.train.endless(self.sampling_weights, self.batch_size, seed, rank, progress.step)
+        saved_at = time.monotonic()
+        while progress.step < last and not self.finished:
+            count = min(self.log_every - progress.step % self.log_every, last - progress.step)
+            began, waited = time.monotonic(), 0.0
+            sums: Tensors = {}
+            counts: dict[str, int] = {}
+            self.method.train()
+            for step in range(progress.step, progress.step + count):
+                asked = time.monotonic()
+                batch = next(batches)
+                waited += time.monotonic() - asked
+                seed_step(self.world.device, seed, rank, step)
+                with torch.no_grad():
+                    inputs = self.method.prepare(batch)
+                for name, loss in self.updater.update(inputs, step).items():
+                    sums[name], counts[name] = sums.get(name, 0) + loss, counts.get(name, 0) + 1
+            progress.step += count
+
+            # The only place where the host waits for the device, and where the ranks agree on what happens next.
+            overdue = time.monotonic() - saved_at >= self.settings.checkpoint_seconds
+            due = torch.full((), float(overdue), device=self.world.device)
+            *totals, any_due = self.world.average(torch.stack([*sums.values(), due])).tolist()
+            record = {name: total / counts[name] for name, total in zip(sums, totals, strict=True)}
+            self._require_finite([name for name, value in record.items() if not math.isfinite(value)])
+            elapsed = time.monotonic() - began
+            record["images_per_second"] = count * self.batch_size * self.world.size / elapsed
+            record["data_wait"] = waited / elapsed
+            self._log(record | self._validate())
+            if any_due or progress.step == last or self.finished:
+                self._save()
+                saved_at = time.monotonic()
+
+    def _require_finite(self, broken: list[str]) -> None:
+        if broken:
+            raise UserError(
+                f"Training stopped by step {self.progress.step}: not finite: {', '.join(broken[:4])}. Earlier "
+                "checkpoints are kept. Start a new run with a lower learning_rate, or with precision=fp32."
+            )
+
+    def _validate(self) -> Record:
+        """With `patience`: the validation loss under the final weights of the losses, and the best model so far."""
+        if not self.settings.patience or self.progress.step % self.log_every:
+            return {}
+        self.method.eval()
+        seed_step(self.world.device, self.settings.seed)
+        rows = np.arange(min(VALIDATION_IMAGES, len(self.validation.split)))
+        with torch.no_grad():
+            parts = [
+                self.updater.objective(self.method, self.method.prepare(batch), 1.0)[0] * len(batch.rows)
+                for batch in self.validation.read(rows, max(self.batch_size, 128))
+            ]
+        loss = self.world.average(torch.stack(parts).sum() / len(rows)).item()
+        self.progress.validations_since_best += 1
+        if self.progress.best_loss is None or loss < self.progress.best_loss:
+            self.progress.best_loss, self.progress.validations_since_best = loss, 0
+            self.best = {name: value.clone() for name, value in self.method.state_dict().items()}
+        return {"validation_loss": loss}
+
+    def _log(self, values: Record) -> None:
+        record = {"step": self.progress.step, **values}
+        self.progress.history.append(record)
+        if self.tracker:
+            self.tracker.log(record)
+        note = f"loss {record['loss']:.3g}, {record['images_per_second']:,.0f} images/s"
+        console.progress(self.title, self.progress.step, self.progress.step if self.finished else self.steps, note)
+
+    def _save(self) -> None:
+        state = self.updater.state()
+        self._require_finite([name for name, value in state.items() if not value.isfinite().all()])
+        with self.world.together():
+            if self.folder and self.tracker:
+                self.method.eval()
+                if len(self.train.split.shape) == 3 and getattr(self.settings, "report_images", True):
+                    with torch.no_grad():
+                        rows = self.method.preview(to_float(self.validation.first(8).images))
+                    self.tracker.show(self.progress.step, rows)
+                self.tracker.publish(self.progress.history)
+                best = {f"best.{name}": value for name, value in self.best.items()}
+                Checkpoints(self.folder).save(self.progress.step, state | best, {"progress": asdict(self.progress)})

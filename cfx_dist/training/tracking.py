@@ -1,0 +1,50 @@
+"""`metrics.jsonl` and TensorBoard events, written locally and copied to the run's folder at each checkpoint."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from cfx_dist.storage import Location
+
+METRICS = "metrics.jsonl"
+
+Record = dict[str, float]
+
+
+class Tracker:
+    def __init__(self, run: Location, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.run = run
+        self.scratch = tempfile.TemporaryDirectory(prefix="cfx-events-")
+        self.writer = SummaryWriter(self.scratch.name, purge_step=first_step + 1 if first_step else None)
+
+    def log(self, record: Record) -> None:
+        for name, value in record.items():
+            if name != "step":
+                self.writer.add_scalar(name, value, record["step"])
+
+    def show(self, step: int, rows: Sequence[Tensor]) -> None:
+        """`rows` of float images [N, C, H, W], as one sheet."""
+        if rows:
+            sheet = torch.cat([torch.cat(list(row), 2) for row in rows], 1)
+            self.writer.add_image("samples", sheet.float().clamp(0, 1).cpu(), step)
+
+    def publish(self, history: Sequence[Record]) -> None:
+        self.writer.flush()
+        (self.run / METRICS).write("".join(json.dumps(record) + "\n" for record in history))
+        for events in Path(self.scratch.name).iterdir():
+            (self.run / "tensorboard" / events.name).write(events.read_bytes())
+
+    def close(self) -> None:
+        self.writer.close()
+        self.scratch.cleanup()
+
+
+def read_history(run: Location) -> list[Record]:
+    file = run / METRICS
+    return [json.loads(line) for line in file.read().splitlines()] if file.exists() else []
