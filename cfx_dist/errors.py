@@ -14,3 +14,7 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
     if near := difflib.get_close_matches(wrong, names, n=1):
         return f"Did you mean '{near[0]}'?"
     return f"Choose from: {', '.join(names[:30])}{', …' if len(names) > 30 else ''}."
+
+
+class WorkersLostError(Exception):
+    """A job's workers kept failing for a reason that is not the user's."""

@@ -20,7 +20,9 @@ LEAST_OF_A_CLASS = 10
 _PREPROCESSING = "it expects other input: check classifier.pixel_range, .mean, .std and .size"
 
 
-def check_classifier(classifier: Classifier, settings: ClassifierSettings, manifest: Manifest, batches: Iterable[Batch]) -> None:
+def check_classifier(
+    classifier: Classifier, settings: ClassifierSettings, manifest: Manifest, batches: Iterable[Batch]
+) -> None:
     """Reads `batches` until every explained answer has come up, which for a rare finding takes many."""
     answers, labels = [], []
     for batch in batches:
@@ -84,7 +86,9 @@ def _check_function(classifier: Classifier, x: Tensor, answers: Tensor) -> None:
         )
 
 
-def _check_labels(outputs: Outputs, settings: ClassifierSettings, manifest: Manifest, log_odds: np.ndarray, labels: np.ndarray) -> None:
+def _check_labels(
+    outputs: Outputs, settings: ClassifierSettings, manifest: Manifest, log_odds: np.ndarray, labels: np.ndarray
+) -> None:
     """Compare each output with the packed label of its name, by the area under the ROC curve."""
     if not settings.check_accuracy:
         return

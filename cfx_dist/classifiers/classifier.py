@@ -88,7 +88,14 @@ def size_hints(input_shape: Sequence[int]) -> dict[str, Any]:
 class Classifier:
     """Not an `nn.Module`, so that no optimiser, checkpoint, DDP wrapper or `.train()` of a method can reach it."""
 
-    def __init__(self, network: Network, preprocess: nn.Module, outputs: Outputs, device: torch.device, probabilities: bool = False) -> None:
+    def __init__(
+        self,
+        network: Network,
+        preprocess: nn.Module,
+        outputs: Outputs,
+        device: torch.device,
+        probabilities: bool = False,
+    ) -> None:
         self.network, self.preprocess, self.outputs = network, preprocess, outputs
         self.readout = Readout(outputs, probabilities).to(device)
         self.student: nn.Module | None = None  # stands in for the gradient of a network that has none

@@ -2,15 +2,9 @@
 
 import copy
 import hashlib
-import importlib
-import importlib.util
-import inspect
-import re
-import sys
 import warnings
 import zipfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +14,7 @@ from torch import Tensor, nn
 
 from cfx_dist.classifiers import timm_models
 from cfx_dist.classifiers.classifier import Network
+from cfx_dist.classifiers.functions import FUNCTION, anchored_function, import_classifier
 from cfx_dist.classifiers.onnx_models import open_onnx
 from cfx_dist.classifiers.programs import open_program
 from cfx_dist.config.classifier import ClassifierSettings
@@ -27,28 +22,24 @@ from cfx_dist.data.tensors import load_model, under
 from cfx_dist.errors import UserError
 from cfx_dist.storage import Location
 
-FROM_PYTHON = "<python>"
-"""The `classifier.path` of a module or callable that was handed to `cfx_dist.train`."""
-
-_FUNCTION = re.compile(r"(?!hf-hub:)(?P<module>[\w.]+|.+\.py):(?P<name>\w+)")
-
 Given = nn.Module | Callable[..., object]
 
 
 def anchored(path: str) -> str:
     """`path` in a form that means the same in another working directory."""
-    if (match := _FUNCTION.fullmatch(path)) is not None:
-        file = Path(match["module"] if match["module"].endswith(".py") else f"{match['module']}.py")
-        return f"{file.resolve()}:{match['name']}" if file.exists() else path
+    if FUNCTION.fullmatch(path):
+        return anchored_function(path)
     return str(Location.of(path)) if Location.of(path).exists() else path
 
 
-def open_network(settings: ClassifierSettings, shape: Sequence[int], device: torch.device, given: Given | None) -> Network:
+def open_network(
+    settings: ClassifierSettings, shape: Sequence[int], device: torch.device, given: Given | None
+) -> Network:
     path = settings.path
     if given is not None:
         return _from_python(copy.deepcopy(given) if isinstance(given, nn.Module) else given, settings, device)
-    if (match := _FUNCTION.fullmatch(path)) is not None:
-        return _from_python(_imported(match["module"], match["name"]), settings, device)
+    if FUNCTION.fullmatch(path):
+        return _from_python(import_classifier(path), settings, device)
     location = Location.of(path)
     if location.is_dir():
         return _from_run(location, shape, device)
@@ -69,7 +60,9 @@ def _from_run(run: Location, shape: Sequence[int], device: torch.device) -> Netw
     own_shape, predicts = header["shape"], header["predicts"]
     if own_shape != list(shape) and 1 in (len(shape), len(own_shape)):
         raise UserError(f"classifier={run} takes samples of shape {own_shape}, and the data has {list(shape)}.")
-    module = timm_models.trainable_network(header["settings"]["network"], own_shape, len(predicts["names"]), fresh=False)
+    module = timm_models.trainable_network(
+        header["settings"]["network"], own_shape, len(predicts["names"]), fresh=False
+    )
     module.load_state_dict(under("network.", tensors))
     if predicts["kind"] == "regression":
         module = _Rescaled(module, tensors["spread"], tensors["centre"])
@@ -119,7 +112,9 @@ def _from_timm(settings: ClassifierSettings, device: torch.device) -> Network:
 
 def _from_python(model: Given, settings: ClassifierSettings, device: torch.device) -> Network:
     if not isinstance(model, nn.Module):
-        if changed := [k for k in ("pixel_range", "mean", "std", "size", "channels", "weights") if getattr(settings, k)]:
+        if changed := [
+            k for k in ("pixel_range", "mean", "std", "size", "channels", "weights") if getattr(settings, k)
+        ]:
             raise UserError(
                 f"classifier.{changed[0]} does not apply to a plain function, which gets float32 [N, C, H, W] in "
                 "[0, 1] as packed. Do that step inside the function."
@@ -134,24 +129,6 @@ def _from_python(model: Given, settings: ClassifierSettings, device: torch.devic
     for module in model.modules():
         module.training = False  # a loaded torch.export program refuses `.eval()`
     return Network(model.to(device), _digest(model))
-
-
-def _imported(module_name: str, name: str) -> Given:
-    """What `module:name` stands for: a module, a function that builds one, or a function of images."""
-    if module_name.endswith(".py"):
-        sys.path.insert(0, str(Path(module_name).parent))
-        module_name = Path(module_name).stem
-    try:
-        found = getattr(importlib.import_module(module_name), name)
-        if not isinstance(found, nn.Module):
-            parameters = inspect.signature(found).parameters.values()
-            if not any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters):
-                found = found()
-    except Exception as error:  # the user's own code may raise anything
-        raise UserError(f"classifier={module_name}:{name} failed: {type(error).__name__}: {error}") from None
-    if not callable(found):
-        raise UserError(f"classifier={module_name}:{name} gave a {type(found).__name__}. Return the model from it.")
-    return found
 
 
 def read_weights(address: str) -> dict[str, Tensor]:

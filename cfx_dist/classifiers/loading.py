@@ -21,7 +21,11 @@ MOST_EXPLAINED = 32
 
 @torch.no_grad()
 def load_classifier(
-    settings: ClassifierSettings, manifest: Manifest, sample: Batch, given: Given | None = None, outputs: Outputs | None = None
+    settings: ClassifierSettings,
+    manifest: Manifest,
+    sample: Batch,
+    given: Given | None = None,
+    outputs: Outputs | None = None,
 ) -> Classifier:
     """`sample` holds real training images. `outputs` is their stored meaning, for the classifier of an earlier run."""
     x = to_float(sample.images)
@@ -61,7 +65,9 @@ def _preprocessing(settings: ClassifierSettings, network: Network, x: Tensor) ->
     )
 
 
-def _outputs(settings: ClassifierSettings, hints: dict[str, Any], manifest: Manifest, scores: Tensor, labels: Tensor) -> Outputs:
+def _outputs(
+    settings: ClassifierSettings, hints: dict[str, Any], manifest: Manifest, scores: Tensor, labels: Tensor
+) -> Outputs:
     width = scores.shape[1]
     finding = next((label for label in manifest.labels if label.name == manifest.finding), None)
     kind = settings.kind or hints.get("kind") or _kind(width, finding, settings)

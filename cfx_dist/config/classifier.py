@@ -7,6 +7,9 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
 from cfx_dist.config.base import Floats, Listed, Names, Settings
 
+FROM_PYTHON = "<python>"
+"""The `classifier.path` of a module or function that was handed to `cfx_dist.train`."""
+
 Kind = Literal["binary", "softmax", "labels", "regression"]
 
 

@@ -18,6 +18,7 @@ _SIZES = {  # by the longest side that each serves
     10**9: (4, [32, 64, 128, 128], 16, 128, 4, 2, 128, 3000, 1e-3, 3.0, 0.1, 0.0),
 }
 # fmt: on
+AUTOENCODER_SHAPE = _SIZE_KEYS[:3]
 
 
 class ClassifierTrainingSettings(RunSettings):

@@ -72,14 +72,18 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def method_settings(values: Mapping[str, Any]) -> type[RunSettings]:
+    method = str(values.get("method"))
+    if method not in METHOD_SETTINGS:
+        raise UserError(f"method={method}: a recipe must name its method. {suggest(method, METHOD_SETTINGS)}")
+    return METHOD_SETTINGS[method]
+
+
 def build_settings(*layers: Mapping[str, Any]) -> RunSettings:
     """Settings from mappings, each overriding those before it."""
     flat: dict[str, Any] = {}
     for layer in layers:
         flat |= flatten(layer)
-    method = str(flat.get("method"))
-    if method not in METHOD_SETTINGS:
-        raise UserError(f"method={method}: a recipe must name its method. {suggest(method, METHOD_SETTINGS)}")
     nested: dict[str, Any] = {}
     for key, given in flat.items():
         value = os.fspath(given) if isinstance(given, os.PathLike) else given
@@ -90,7 +94,7 @@ def build_settings(*layers: Mapping[str, Any]) -> RunSettings:
             nested.setdefault(outer, {})[inner] = value
         else:
             nested[key] = value
-    return METHOD_SETTINGS[method].parse(nested)
+    return method_settings(flat).parse(nested)
 
 
 def read_recipe(recipe: str | os.PathLike[str]) -> dict[str, Any]:
@@ -106,6 +110,6 @@ def load_settings(recipe: str | os.PathLike[str], overrides: Mapping[str, Any]) 
     return build_settings(read_recipe(recipe), overrides)
 
 
-def to_yaml(settings: RunSettings, without: Iterable[str] = ()) -> str:
-    values = settings.model_dump(exclude_none=True, exclude=set(without))
+def to_yaml(settings: RunSettings) -> str:
+    values = settings.model_dump(exclude_none=True)
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)

@@ -1,4 +1,4 @@
-"""Which rows each step trains on: a pure function of the seed, so that a resumed run sees what an unbroken one would."""
+"""Which rows each step trains on: a pure function of the seed, so a resumed run sees what an unbroken one would."""
 
 from collections.abc import Iterator
 from itertools import count

@@ -43,7 +43,9 @@ def _decide(scores: dict[str, Any], circumstances: Circumstances) -> tuple[str, 
         realistic = "Train the `joint` recipe, whose edits have to follow how real images differ."
     if flips >= ADVERSARIAL_FLIPS and confirmed < ADVERSARIAL_CONFIRMED:
         reason = f"{flipping}, but two independent networks saw that change in only {confirmed:.0%}"
-        return "adversarial", [(f"{reason}. The edits fool the classifier; they do not show what it looks for.", realistic)]
+        return "adversarial", [
+            (f"{reason}. The edits fool the classifier; they do not show what it looks for.", realistic)
+        ]
 
     faults = []
     if flips < TRUSTED_FLIPS:

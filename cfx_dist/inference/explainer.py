@@ -37,7 +37,7 @@ class Explainer:
 
     def predict(self, images: Any) -> np.ndarray:
         """The classifier's probabilities, or a regressor's values: [N, K]."""
-        return to_value(self.outputs, self.engine.judge(self._fitted(images)))
+        return to_value(self.outputs, self.engine.judge(self.fitted(images)))
 
     def explain(
         self, images: Any, target: Target = "flip", output: str | int | None = None, search: bool = True
@@ -48,7 +48,7 @@ class Explainer:
         `target` is "flip", a class name, a probability (a regressor's value), or one probability for each image.
         `output` names the label or class to move, where there are several. `search=False` keeps the single pass.
         """
-        images = self._fitted(images)
+        images = self.fitted(images)
         asked, moved, accepted = self.request(images, target, output)
         first = self.engine.propose(images, asked, moved)
         return refine(self.engine, images, accepted, first, TRIES if search else 1)
@@ -97,7 +97,8 @@ class Explainer:
             raise UserError(f"target '{name}' is not 'flip', a number or a class. {suggest(name, answers)}")
         return answers[name]
 
-    def _fitted(self, images: Any) -> np.ndarray:
+    def fitted(self, images: Any) -> np.ndarray:
+        """`images` as one array of the packed shape."""
         shape = tuple(self.card.shape)
         if not len(images):
             raise UserError("images is empty. Give at least one.")

@@ -14,9 +14,20 @@ _PALETTE = np.rint(255 + np.abs(_LEVELS) * (np.where(_LEVELS > 0, _BRIGHTER, _DA
 
 def difference_map(edit: np.ndarray, full: float = FULL_COLOUR_AT) -> np.ndarray:
     """An edit [H, W, C] as RGB: red where it brightens, and blue where it darkens. Colour shows its largest channel."""
+    return _PALETTE.take(_levels(edit, full), 0)
+
+
+def difference_png(edit: np.ndarray) -> bytes:
+    """`difference_map` as a file with a palette, which is a third of the bytes to compress."""
+    picture, stream = Image.fromarray(_levels(edit, FULL_COLOUR_AT)), io.BytesIO()
+    picture.putpalette(_PALETTE.tobytes())
+    picture.save(stream, "PNG", compress_level=1)
+    return stream.getvalue()
+
+
+def _levels(edit: np.ndarray, full: float) -> np.ndarray:
     strongest = edit if edit.shape[2] == 1 else np.take_along_axis(edit, np.abs(edit).argmax(2)[..., None], 2)
-    levels = (np.nan_to_num(strongest[..., 0]) * (127 / full) + 127.5).clip(0, 254).astype(np.uint8)
-    return _PALETTE.take(levels, 0)
+    return (np.nan_to_num(strongest[..., 0]) * (127 / full) + 127.5).clip(0, 254).astype(np.uint8)
 
 
 def rgb(image: np.ndarray) -> np.ndarray:

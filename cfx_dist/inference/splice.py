@@ -14,8 +14,8 @@ def default_opset(model: Any) -> int:
 
 
 def splice(model: Any, network: Any) -> Any:
-    from onnxscript import ir
-    from onnxscript.ir.passes import common
+    import onnx_ir as ir
+    from onnx_ir.passes import common
 
     if default_opset(network) != default_opset(model):
         network = version_converter.convert_version(network, default_opset(model))

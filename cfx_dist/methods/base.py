@@ -105,6 +105,9 @@ class Generator(Method):
         """What to add to images `x`, with log-odds `t0` [N, K], for the classifier to say `t1` of `output` [N]."""
         raise NotImplementedError
 
+    def header(self) -> dict[str, Any]:
+        return {"outputs": self.classifier.outputs.model_dump()}
+
     def reconstruct(self, x: Tensor) -> Tensor | None:
         """`x` through the method's autoencoder, if it has one."""
         return None

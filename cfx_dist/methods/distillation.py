@@ -31,7 +31,10 @@ class Distillation(Method):
         width = len(task.classifier.outputs.names)
         designs = settings.networks if len(task.shape) == 3 else ["mlp"] * len(settings.networks)
         self.networks = nn.ModuleDict(
-            {name: build_network(design, task.shape, width) for name, design in zip(settings.networks, designs, strict=True)}
+            {
+                name: build_network(design, task.shape, width)
+                for name, design in zip(settings.networks, designs, strict=True)
+            }
         )
 
     def start(self, survey: Survey) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from cfx_dist.config.run import GeneratorSettings
+from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.data.augment import to_float
 from cfx_dist.data.loaders import Loader
 from cfx_dist.errors import UserError
@@ -25,9 +25,10 @@ MLP_MUST_AGREE = 0.85
 
 
 class Examiner:
-    def __init__(self, bench: Workbench, held_out: Loader, download: bool = False) -> None:
+    def __init__(self, bench: Workbench, held_out: Loader, download: bool = False, twin_seed: int = 1000) -> None:
         assert isinstance(bench.settings, GeneratorSettings) and bench.classifier
         self.bench, self.settings, self.classifier, self.held_out = bench, bench.settings, bench.classifier, held_out
+        self.twin_seed = self.settings.seed + twin_seed
         self.perception = Perception(bench.world.device, download)
 
     @cached_property
@@ -50,7 +51,7 @@ class Examiner:
     @cached_property
     def twins(self) -> dict[str, nn.Module]:
         """A CNN and an MLP. Where the MLP cannot see what the classifier sees, a second CNN takes its place."""
-        seed = self.settings.seed + 1000
+        seed = self.twin_seed
         twins: dict[str, nn.Module] = dict(self.bench.distil("twins", "twins", ["plain-cnn", "mlp"], seed).items())
         if (agreement := self._agreement(twins["mlp"])) < MLP_MUST_AGREE and self.images.ndim == 4:
             second = self.bench.distil("second-twin", "twins", ["pooling-cnn"], seed + 1)["pooling-cnn"]
@@ -62,7 +63,9 @@ class Examiner:
         """On real validation images, on the side where it is lowest."""
         x = to_float(torch.from_numpy(self._chosen(self.bench.loader("val"), 1000))).to(self.bench.world.device)
         with torch.no_grad():
-            both = [torch.cat([net(part) for part in x.split(PASS_BATCH)]).cpu().numpy() for net in (self.classifier, twin)]
+            both = [
+                torch.cat([net(part) for part in x.split(PASS_BATCH)]).cpu().numpy() for net in (self.classifier, twin)
+            ]
         rates, outputs = [], self.classifier.outputs
         for subject in subjects(outputs):
             truth, guess = (side(outputs, log_odds, np.full(len(x), subject)) for log_odds in both)
@@ -77,8 +80,10 @@ class Examiner:
         """Flips alone, of the output that did worst."""
         return min(map(flip_scores, self.evidence(generator)), key=lambda scores: scores["confirmed_flip_rate"])
 
-    def scores(self, evidence: list[Evidence], settings: GeneratorSettings | None) -> Scores:
+    def scores(self, evidence: list[Evidence], settings: RunSettings | None) -> Scores:
         """`settings` are those of the run that the advice is for."""
-        circumstances = Circumstances(len(self.bench.loader("train").split), settings and settings.model_dump())
+        circumstances = Circumstances(
+            len(self.bench.loader("train").split), settings.model_dump() if settings else None
+        )
         summary = summarise([full_scores(each, self.perception, circumstances) for each in evidence])
         return summary | {"split": self.held_out.split.name, "twins": list(self.twins)}

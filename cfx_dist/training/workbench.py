@@ -36,9 +36,9 @@ class Workbench:
         world: World,
         given: Given | None = None,
         shared: Location | None = None,
-        outputs: Outputs | None = None,
     ) -> None:
-        self.settings, self.world, self.given, self.outputs = settings, world, given, outputs
+        self.settings, self.world, self.given = settings, world, given
+        self.outputs: Outputs | None = None  # as an earlier run stored them
         self.shared = shared or Location.of(settings.out)
         self._loaders: dict[str, Loader] = {}
 
@@ -72,9 +72,7 @@ class Workbench:
         if self.classifier is None:
             return Survey(train.split.labels)
         file, count = self.shared / "survey.safetensors", len(train.split)
-        with self.world.together():
-            known = file.exists()
-        if known:
+        if self.has(file):
             return Survey(train.split.labels, load_tensors(file)[0]["log_odds"].to(self.world.device))
         log_odds = torch.zeros(count, len(self.classifier.outputs.names), device=self.world.device)
         rows = np.array_split(np.arange(count), self.world.size)[self.world.rank]
@@ -98,11 +96,11 @@ class Workbench:
         assert isinstance(self.settings, GeneratorSettings) and self.settings.twin_steps
         common = self.settings.model_dump(include={"data", "out", "augment", "precision"})
         own = {"role": role, "networks": networks, "seed": seed, "steps": effort * self.settings.twin_steps}
-        settings = DistillationSettings.parse(common | own | {"batch_size": 64, "learning_rate": 2e-3, "compile": False})
+        settings = DistillationSettings.parse(
+            common | own | {"batch_size": 64, "learning_rate": 2e-3, "compile": False}
+        )
         method, file = self.build(settings), self.shared / f"{name}.safetensors"
-        with self.world.together():
-            known = file.exists()
-        if known:
+        if self.has(file):
             method.load_state_dict(load_tensors(file)[0])
         else:
             self.loop(method, settings, None, f"Training the {role}").run()
@@ -114,6 +112,11 @@ class Workbench:
         """Give a classifier that has no gradient a student's."""
         if self.classifier and not self.classifier.network.differentiable and self.classifier.student is None:
             self.classifier.student = self.distil("student", "student", ["student"], seed=77, effort=2)["student"]
+
+    def has(self, file: Location) -> bool:
+        """The same answer on every worker, so that all of them take the same path."""
+        missing = torch.tensor(float(not file.exists()), device=self.world.device)
+        return not self.world.total(missing).item()
 
     def store(self, file: Location, tensors: dict[str, torch.Tensor]) -> None:
         with self.world.together():

@@ -20,6 +20,10 @@ class World:
     def single() -> "World":
         return World(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"))
 
+    @staticmethod
+    def on_cpu() -> "World":
+        return World(torch.device("cpu"))
+
     @property
     def leads(self) -> bool:
         return self.rank == 0

@@ -1,0 +1,162 @@
+"""The `cfx` command. Each subcommand imports what it needs when it runs, so that `--help` answers at once."""
+
+import io
+import sys
+from typing import Annotated, Literal
+
+from cyclopts import App, CycloptsError, Parameter
+
+from cfx_dist.config.commands import EvaluateSettings, ExplainSettings
+from cfx_dist.config.pack import PackSettings
+from cfx_dist.errors import UserError, WorkersLostError
+
+app = App(
+    name="cfx",
+    help="See what an image classifier looks at.",
+    default_parameter=Parameter(negative_iterable=()),
+    help_format="markdown",
+)
+Flags = Parameter(name="*")
+Overrides = Annotated[str, Parameter(help="key=value. `cfx recipes RECIPE` lists the keys.")]
+
+
+@app.command(sort_key=0)
+def demo(*, out: str = "cfx-demo") -> None:
+    """Train and explain two classifiers on built-in chest phantoms, one of which cheats. Downloads nothing.
+
+    Args:
+        out: The folder for the data, the runs and the reports.
+    """
+    from cfx_dist.distributed.demo import demo
+
+    demo(out)
+
+
+@app.command(sort_key=1)
+def pack(source: str, out: str, /, *, options: Annotated[PackSettings | None, Flags] = None) -> None:
+    """Pack images into shards for training.
+
+    Args:
+        source: A folder, a label table, an .npz, WebDataset tars, or built-in data: phantom, phantom-tagged, digits.
+        out: The folder or URI for the shards.
+    """
+    from cfx_dist.distributed.pack import pack
+
+    pack(source, out, **(options or PackSettings()).model_dump())
+
+
+@app.command(sort_key=2)
+def train(recipe: str, /, *settings: Overrides) -> None:
+    """Train on Ray Train, then score and export. The same command again resumes.
+
+    Args:
+        recipe: A name from `cfx recipes`, or a YAML file.
+    """
+    from cfx_dist.config.recipes import parse_overrides
+    from cfx_dist.distributed.train import train
+
+    train(recipe, **parse_overrides(settings))
+
+
+@app.command(sort_key=3)
+def explain(model: str, /, *inputs: str, out: str, options: Annotated[ExplainSettings | None, Flags] = None) -> None:
+    """Redraw images with an exported generator. The same command again resumes.
+
+    Args:
+        model: A run's model.onnx.
+        inputs: Images, folders of them, or packed data.
+        out: The folder or URI for the pictures and results.csv.
+    """
+    if not inputs:
+        raise UserError("Name the images to explain: cfx explain MODEL.onnx INPUT --out DIR")
+    from cfx_dist.distributed.explain import explain
+
+    explain(model, inputs, out, options or ExplainSettings())
+
+
+@app.command(sort_key=4)
+def tune(recipe: str, space: str, /, *settings: Overrides) -> None:
+    """Search a recipe's settings on Ray Tune. Takes trials=16, minutes= and edit_price=2 beside the recipe's keys.
+
+    Args:
+        recipe: A name from `cfx recipes`, or a YAML file.
+        space: A YAML file, or loss-weights, latent-size or weights-and-latent.
+    """
+    from cfx_dist.config.recipes import parse_overrides
+    from cfx_dist.distributed.tune import tune
+
+    tune(recipe, space, parse_overrides(settings))
+
+
+@app.command(sort_key=5)
+def evaluate(
+    run: str, /, *others: str, out: str | None = None, options: Annotated[EvaluateSettings | None, Flags] = None
+) -> None:
+    """Score and report again, on other data or beside other runs and baselines.
+
+    Args:
+        run: A generator's run. Its twins judge every method.
+        others: More runs against the same classifier.
+        out: The folder for the report. Default: RUN/evaluation.
+    """
+    from cfx_dist.distributed.review import evaluate
+
+    evaluate([run, *others], out, options or EvaluateSettings())
+
+
+@app.command(sort_key=6)
+def export(
+    run: str,
+    out: str,
+    /,
+    *,
+    precision: Literal["fp32", "fp16"] = "fp32",
+    training_data: str | None = None,
+    classifier: str | None = None,
+) -> None:
+    """Export a generator to ONNX again.
+
+    Args:
+        run: A generator's run.
+        out: The .onnx file to write.
+        precision: Of the generator's layers. The classifier stays fp32.
+        training_data: Where the run's data is now, if it has moved.
+        classifier: Where the run's classifier is now, if it has moved.
+    """
+    from cfx_dist.distributed.review import export
+
+    export(run, out, precision, training_data, classifier)
+
+
+@app.command(sort_key=7)
+def recipes(name: str | None = None, /) -> None:
+    """List the recipes, or print one with every setting and its meaning.
+
+    Args:
+        name: A recipe.
+    """
+    from cfx_dist.config.manual import describe_recipe, list_recipes
+
+    print(describe_recipe(name) if name else list_recipes())
+
+
+def main(arguments: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a job's locale may be plain ASCII
+    try:
+        app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+    except (UserError, CycloptsError) as error:
+        return _stop(f"Error: {error}", 2)
+    except WorkersLostError as error:
+        return _stop(f"Error: {error}", 1)
+    except KeyboardInterrupt:
+        return _stop("Interrupted. The same command goes on from here.", 130)
+    return 0
+
+
+def _stop(message: str, status: int) -> int:
+    from cfx_dist.console import screen
+
+    screen.close()
+    print(message, file=sys.stderr)
+    return status

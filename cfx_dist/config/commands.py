@@ -1,0 +1,76 @@
+"""The options of `cfx evaluate`, `cfx explain` and `cfx tune`."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from cfx_dist.config.base import Names, Settings
+
+SplitName = Literal["train", "val", "test"]
+
+
+class EvaluateSettings(Settings):
+    baselines: Names = Field(default_factory=list)
+    """Also score these: pixel-attack, swap, latent-shift, or all."""
+    data: str | None = None
+    """Other packed data to score on. Default: the first run's own."""
+    split: SplitName = "test"
+    """Which split to score on."""
+    images: PositiveInt | None = None
+    """Score on at most this many images. Default: the run's `test_images`."""
+    report_images: bool | None = None
+    """Whether the report shows pictures made from the data. Default: as in the run."""
+    download: bool = False
+    """Fetch the pretrained weights for LPIPS and realism from huggingface.co, if they are not on this machine."""
+    training_data: str | None = None
+    """Where the run's data is now, if it has moved."""
+    classifier: str | None = None
+    """Where the run's classifier is now, if it has moved."""
+
+
+class ExplainSettings(Settings):
+    target: Names = Field(default_factory=lambda: ["flip"], min_length=1)
+    """`flip`, a class name, a probability, or several probabilities (0,0.5,1) for a traversal."""
+    output: str | None = None
+    """The label or class to move, where the model explains several."""
+    gif: bool = False
+    """Also write an animation for each image."""
+    full_resolution: bool = False
+    """Put the edit onto the original image, and report the classifier's answer for that picture."""
+    split: SplitName = "test"
+    """Which split to explain, when INPUT is packed data."""
+    skip_damaged: bool = False
+    """List damaged images in results.csv instead of stopping."""
+    classifier: str | None = None
+    """`module:function`, for a file that does not contain its classifier."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where ONNX Runtime computes."""
+    workers: PositiveInt | None = None
+    """Ray Data actors. Default: none outside a cluster, and on one, an actor for each GPU or each CPU."""
+
+
+class SweepSettings(Settings):
+    trials: PositiveInt = 16
+    """How many settings to try, the defaults included."""
+    minutes: PositiveFloat | None = None
+    """Stop the trials after this long. The same command again goes on."""
+    edit_price: NonNegativeFloat = 2.0
+    """A trial's score is its confirmed flip rate, less this times its mean edit."""
+
+
+class Dimension(Settings):
+    """The values that one setting may take in a sweep."""
+
+    low: float | None = None
+    high: float | None = None
+    log: bool = False
+    choices: list[Any] | None = Field(None, min_length=1)
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if self.choices is None:
+            if self.low is None or self.high is None or self.low >= self.high or (self.log and self.low <= 0):
+                raise ValueError("give `choices`, or a `low` below a `high` (and above 0 with `log: true`)")
+        elif self.low is not None or self.high is not None:
+            raise ValueError("give `choices` or a range, not both")
+        return self

@@ -1,0 +1,56 @@
+"""`cfx demo`: the whole product on built-in data, with one honest classifier and one that cheats."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from cfx_dist import console
+from cfx_dist.config.commands import ExplainSettings
+from cfx_dist.config.pack import PackSettings
+from cfx_dist.config.recipes import load_settings
+from cfx_dist.data.pack import pack
+from cfx_dist.distributed import cluster
+from cfx_dist.distributed.resources import check_storage, plan, supply
+from cfx_dist.evaluation.summary import describe
+from cfx_dist.inference.job import Job
+from cfx_dist.storage import Location
+
+if TYPE_CHECKING:
+    from cfx_dist.training.world import World
+
+STEPS = 600
+# Both classifiers answer "effusion?". The cheat was taught the corner tag, which goes with it nine times in ten.
+CLASSIFIERS = {"honest": "effusion", "cheat": "tag"}
+
+
+def demo(out: str) -> None:
+    folder = Location.of(out)
+    console.say("Drawing chest phantoms. In most of them, a corner tag goes with fluid at the lung base.")
+    pack("phantom-tagged", folder / "shards", PackSettings(size="64"))
+    pack("phantom-independent", folder / "lessons", PackSettings(size="64", seed=1))
+    with cluster.connected():
+        from cfx_dist.distributed.workers import on_workers
+
+        check_storage(folder, {})
+        on_workers(partial(_train, folder), plan(1, None, None, supply()), folder, max_failures=1)
+    for name in CLASSIFIERS:
+        job = Job(str(folder / name), [str(folder / "shards")], str(folder / name / "explained"), ExplainSettings())
+        chunks = job.claim()
+        job.follow(chunks, job.here(chunks))
+        job.finish()
+    console.say("\nBoth classifiers are accurate. See which one looks at the lung, and which at the tag:")
+    for name in CLASSIFIERS:
+        console.say(str(folder / name / "report.html"))
+
+
+def _train(folder: Location, world: "World") -> None:
+    from cfx_dist.training.run import run_here
+
+    def run(recipe: str, data: str, out: str, **settings: Any) -> dict[str, Any]:
+        places = {"data": str(folder / data), "out": str(folder / out)}
+        return run_here(load_settings(recipe, places | settings), world=world)
+
+    for name, label in CLASSIFIERS.items():
+        console.say(f"\nThe {name} classifier, and a generator that explains it:")
+        run("classifier", "lessons", f"{name}-classifier", labels=label)
+        classifier = {"path": str(folder / f"{name}-classifier"), "names": "clear,effusion"}
+        console.say(describe(run("joint", "shards", name, classifier=classifier, steps=STEPS)))

@@ -1,0 +1,48 @@
+"""`cfx evaluate` and `cfx export`: on a worker when there is a cluster, and otherwise in this process."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from cfx_dist import console
+from cfx_dist.config.commands import EvaluateSettings
+from cfx_dist.distributed import cluster
+from cfx_dist.distributed.resources import check_storage, plan, supply
+from cfx_dist.evaluation.summary import comparison_table, describe
+from cfx_dist.inference.export import Precision
+from cfx_dist.storage import Location
+from cfx_dist.training.comparison import compare
+from cfx_dist.training.exporting import export_again
+from cfx_dist.training.world import World
+
+Value = TypeVar("Value")
+
+RETRIES = 3
+
+
+def evaluate(runs: Sequence[str], out: str | None, options: EvaluateSettings) -> None:
+    places = [Location.of(run) for run in runs]
+    folder = Location.of(out) if out else places[0] / "evaluation"
+    moved = {key: str(Location.of(value)) for key in ("data", "training_data") if (value := getattr(options, key))}
+    table = _on_one_worker(partial(compare, places, folder, options.but(**moved)), places[0], folder)
+    console.say(describe(next(iter(table.values()))))
+    if len(table) > 1:
+        console.say(comparison_table(table))
+    console.say(f"Report: {folder / 'report.html'}")
+
+
+def export(run: str, out: str, precision: Precision, data: str | None, classifier: str | None) -> None:
+    place, file = Location.of(run), Location.of(out)
+    work = partial(export_again, place, file, precision, data and str(Location.of(data)), classifier)
+    _on_one_worker(work, place, file.parent)
+    console.say(f"Wrote {file}")
+
+
+def _on_one_worker(work: Callable[[World], Value], run: Location, out: Location) -> Value:
+    if not cluster.available():
+        return work(World.single())
+    with cluster.connected():
+        from cfx_dist.distributed.workers import on_workers
+
+        check_storage(out, {"RUN": run})
+        return on_workers(work, plan(1, None, None, supply()), out, RETRIES)

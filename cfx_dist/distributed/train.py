@@ -1,0 +1,57 @@
+"""`cfx train`: checks on the driver, then the run on Ray Train."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from cfx_dist import console
+from cfx_dist.config.classifier import FROM_PYTHON
+from cfx_dist.config.recipes import load_settings
+from cfx_dist.config.run import GeneratorSettings
+from cfx_dist.data.manifest import Manifest
+from cfx_dist.distributed import cluster
+from cfx_dist.distributed.resources import check_storage, plan_run, run_inputs
+from cfx_dist.evaluation.summary import describe
+from cfx_dist.storage import Location
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def train(
+    recipe: str | os.PathLike[str],
+    classifier: "str | os.PathLike[str] | nn.Module | Callable[..., Any] | None" = None,
+    **overrides: Any,
+) -> dict[str, Any]:
+    """Train `recipe`, or resume it, and return the contents of its `scores.json`.
+
+    `overrides` are the command's `key=value` settings; pass dotted ones as `**{"classifier.mean": 0.5}`. `classifier`
+    may also be a `torch.nn.Module`, which is copied, or a function of float32 [N, C, H, W] numpy images in [0, 1].
+    """
+    given = classifier if callable(classifier) else None
+    if classifier is not None:
+        overrides["classifier"] = FROM_PYTHON if given is not None else classifier
+    settings = load_settings(recipe, overrides)
+    out = Location.of(settings.out)
+    Manifest.read(Location.of(settings.data))
+    with cluster.connected():
+        demand = plan_run(settings)
+        check_storage(out, run_inputs(settings))
+
+        # These import torch, which the checks above should not wait for.
+        from cfx_dist.distributed.workers import on_workers
+        from cfx_dist.training.folders import stored_scores
+        from cfx_dist.training.preflight import prepare
+        from cfx_dist.training.run import execute
+
+        settings = prepare(settings, given)
+        if scores := stored_scores(out):
+            console.say(f"{out} is already finished, with these settings.")
+        else:
+            console.say(f"Starting {demand}.")
+            scores = on_workers(partial(execute, settings, given), demand, out, settings.max_failures)
+    assert scores is not None
+    console.say(describe(scores))
+    console.say(f"Report: {out / 'report.html'}" if isinstance(settings, GeneratorSettings) else f"Model: {out}")
+    return scores

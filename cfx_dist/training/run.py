@@ -1,0 +1,112 @@
+"""A run from its first step to its report, on one worker or on each of several. Needs no Ray."""
+
+import hashlib
+import json
+
+import numpy as np
+import torch
+
+from cfx_dist import console
+from cfx_dist.classifiers.forms import Given
+from cfx_dist.config.classifier import FROM_PYTHON
+from cfx_dist.config.methods import AutoencoderSettings, ImageResidualSettings
+from cfx_dist.config.run import GeneratorSettings, RunSettings
+from cfx_dist.data.augment import to_float
+from cfx_dist.data.tensors import MODEL, load_model, save_tensors, under
+from cfx_dist.evaluation.report import write_report
+from cfx_dist.evaluation.scores import FORMAT_VERSION, Scores
+from cfx_dist.methods.base import Generator, Method
+from cfx_dist.storage import Location
+from cfx_dist.training.examiner import Examiner
+from cfx_dist.training.exporting import CLASSIFIER_COPY, export_run
+from cfx_dist.training.folders import SCORES, stored_scores
+from cfx_dist.training.preflight import prepare
+from cfx_dist.training.tracking import read_history
+from cfx_dist.training.workbench import PASS_BATCH, Workbench
+from cfx_dist.training.world import World
+
+
+def train(bench: Workbench, until: float = 1.0) -> Method:
+    """The run's method, trained up to the share `until` of its steps."""
+    settings = bench.settings
+    bench.supply_gradient()
+    frozen = pretrained_autoencoder(bench) if isinstance(settings, ImageResidualSettings) else None
+    method = bench.build(settings)
+    if frozen is not None:
+        method.get_submodule("autoencoder").load_state_dict(under("autoencoder.", load_model(frozen)[0]))
+    bench.loop(method, settings, Location.of(settings.out), f"Training {settings.method}").run(until)
+    return method
+
+
+def pretrained_autoencoder(bench: Workbench) -> Location:
+    """The run that `autoencoder` names, or else one that is trained now and kept among the shared results."""
+    assert isinstance(bench.settings, ImageResidualSettings)
+    if bench.settings.autoencoder:
+        return Location.of(bench.settings.autoencoder)
+    values = bench.settings.model_dump(include=set(AutoencoderSettings.model_fields) - {"method"})
+    lasting = {key: value for key, value in values.items() if key not in RunSettings.OPERATIONAL}
+    folder = bench.shared / f"autoencoder-{hashlib.sha256(json.dumps(lasting).encode()).hexdigest()[:8]}"
+    if not bench.has(folder / MODEL):
+        settings = AutoencoderSettings.parse(values | {"out": str(folder)})
+        method = bench.build(settings)
+        bench.loop(method, settings, folder, "Training the autoencoder").run()
+        with bench.world.together():
+            if bench.world.leads:
+                save_model(method, settings)
+    return folder
+
+
+def save_model(method: Method, settings: RunSettings) -> None:
+    header = {"settings": settings.model_dump(), "shape": list(method.task.shape), **method.header()}
+    save_tensors(Location.of(settings.out) / MODEL, method.state_dict(), header)
+
+
+def measure(bench: Workbench, method: Method, split: str) -> Scores:
+    """A method's own scores."""
+    loader = bench.loader(split)
+    with torch.no_grad():
+        return method.measure(loader.read(np.arange(len(loader.split)), PASS_BATCH))
+
+
+def finish(bench: Workbench, method: Method) -> Scores:
+    """Store, score, export and report a trained method, on this worker alone."""
+    settings, out = bench.settings, Location.of(bench.settings.out)
+    bench.world = bench.world.alone()
+    save_model(method, settings)
+    scores = {"format_version": FORMAT_VERSION, **measure(bench, method, "test")}
+    if isinstance(method, Generator) and isinstance(settings, GeneratorSettings):
+        examiner = Examiner(bench, bench.loader("test"))
+        evidence = examiner.evidence(method)
+        console.say(f"Scoring on {len(examiner.images):,} held-out images.")
+        scores |= examiner.scores(evidence, settings)
+        console.say("Exporting to ONNX.")
+        (out / "model.onnx").write(export_run(bench, method, scores))
+        if settings.classifier.path == FROM_PYTHON:
+            _keep_classifier(bench, method)
+        write_report(out / "report.html", scores, evidence, settings, read_history(out))
+    (out / SCORES).write(json.dumps(scores, indent=1))
+    return scores
+
+
+def _keep_classifier(bench: Workbench, generator: Generator) -> None:
+    """A module that came from Python has no file, and later commands need one."""
+    from cfx_dist.inference.export import export_network
+
+    prepared = generator.classifier.preprocess(to_float(bench.loader("val").first(1).images[[0, 0]])).contiguous()
+    if (model := export_network(generator.classifier.network, prepared)) is not None:
+        (Location.of(bench.settings.out) / CLASSIFIER_COPY).write(model.SerializeToString())
+
+
+def execute(settings: RunSettings, given: Given | None, world: World) -> Scores | None:
+    """A prepared run. The leading worker returns its scores."""
+    bench = Workbench(settings, world, given)
+    method = train(bench)
+    return finish(bench, method) if world.leads else None
+
+
+def run_here(settings: RunSettings, given: Given | None = None, world: World | None = None) -> Scores:
+    """Check, train and finish a run in this process, as one worker."""
+    settings = prepare(settings, given)
+    scores = stored_scores(Location.of(settings.out)) or execute(settings, given, world or World.single())
+    assert scores is not None
+    return scores
