@@ -92,7 +92,7 @@ def _check_labels(
     """Compare each output with the packed label of its name, by the area under the ROC curve."""
     if not settings.check_accuracy:
         return
-    truths = {}
+    truths: dict[str, np.ndarray] = {}
     for label, values in zip(manifest.labels, labels.T, strict=True):
         unknown = np.where(np.isnan(values), np.nan, 0)
         if label.kind == "classes":

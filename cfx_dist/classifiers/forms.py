@@ -80,7 +80,7 @@ def _from_file(file: Location, device: torch.device) -> Network:
         members = zipfile.ZipFile(path).namelist() if zipfile.is_zipfile(path) else []
         if any(name.endswith("constants.pkl") for name in members):
             with warnings.catch_warnings(action="ignore"):
-                return Network(torch.jit.load(path, map_location=device).eval(), fingerprint)
+                return Network(torch.jit.load(path, map_location=device).eval(), fingerprint)  # type: ignore[attr-defined]
         if any(name.endswith("archive_format") for name in members):
             return open_program(path, fingerprint, device)
     except UserError:

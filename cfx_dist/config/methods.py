@@ -98,9 +98,3 @@ class DistillationSettings(RunSettings):
     method: Literal["distillation"] = "distillation"
     networks: list[str]
     role: Literal["twins", "student"]
-
-
-METHOD_SETTINGS: dict[str, type[RunSettings]] = {
-    kind.model_fields["method"].default: kind
-    for kind in (ClassifierTrainingSettings, AutoencoderSettings, JointSettings, ImageResidualSettings)
-}

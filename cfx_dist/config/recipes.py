@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from cfx_dist.config.methods import METHOD_SETTINGS
+from cfx_dist.config.registry import METHOD_SETTINGS
 from cfx_dist.config.run import RunSettings
 from cfx_dist.errors import UserError, suggest
 from cfx_dist.storage import Location
@@ -63,7 +63,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, str]:
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """Nested settings as dotted keys, with `classifier` spelled out as `classifier.path`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping):
             flat |= {f"{key}.{inner}": item for inner, item in flatten(value).items()}

@@ -101,7 +101,7 @@ def _search(sweep: Sweep, each: Demand, whole: Demand) -> None:
     at_once = min(each.room(supply()) // each.workers, MOST_AT_ONCE)
     console.say(f"Running {searcher.remaining} trials, {at_once} at a time, each on {each}.")
     # A trial of several workers takes no CPU itself, and Tune refuses an empty request.
-    resources = {"CPU": each.cpus, "GPU": each.gpus} if each.workers == 1 else {"CPU": 0, "memory": 1}
+    resources: Any = {"CPU": each.cpus, "GPU": each.gpus} if each.workers == 1 else {"CPU": 0, "memory": 1}
     scratch = cluster.private_folder()
     state = Location.of(scratch / "tune") if scratch else sweep.out / ".ray"
     filesystem, path = state.arrow

@@ -19,7 +19,8 @@ Scores = dict[str, Any]
 
 def flip_scores(evidence: Evidence) -> Scores:
     """What the verdict and a sweep's ranking need."""
-    result, directions = evidence.result, []
+    result = evidence.result
+    directions: list[Scores] = []
     for source, name in evidence.sides.items():
         rows = evidence.source == source
         directions.append(
@@ -51,7 +52,7 @@ def flip_scores(evidence: Evidence) -> Scores:
 def full_scores(evidence: Evidence, perception: Perception, circumstances: Circumstances) -> Scores:
     """Every score of one output, and its verdict. A score that cannot be had is None, with a reason in `missing`."""
     graded, outputs = evidence.graded, evidence.outputs
-    scores = {"output": "class" if outputs.kind == "softmax" else outputs.names[evidence.subject]}
+    scores: Scores = {"output": "class" if outputs.kind == "softmax" else outputs.names[evidence.subject]}
     scores |= flip_scores(evidence)
     for suffix, achieved in (("", graded.searched), ("_one_pass", graded.one_pass)):
         scores[f"consistency_r2{suffix}"] = metrics.r_squared(graded.wanted, achieved)

@@ -43,7 +43,7 @@ def export_generator(generator: Generator, card: Card, images: np.ndarray, preci
 
     if network is None:
         before = torch.full((2, len(card.outputs.names)), 0.5, device=engine.device)
-        graph = ExplanationOfOutsider(exported, classifier)
+        graph: Explanation = ExplanationOfOutsider(exported, classifier)
         model = _trace(graph, [*inputs, before], [*INPUTS, "before"], [*OUTPUTS[:2], *INNER[2:]])
     else:
         graph = Explanation(exported, _Placeholder(classifier.preprocess, classifier.readout, width))

@@ -10,6 +10,7 @@ from cfx_dist.data.loaders import Loader
 from cfx_dist.data.split import Split
 from cfx_dist.errors import UserError, suggest
 from cfx_dist.evaluation.baselines import BASELINES
+from cfx_dist.evaluation.evidence import Evidence
 from cfx_dist.evaluation.report import write_report
 from cfx_dist.evaluation.scores import Scores
 from cfx_dist.storage import Location
@@ -57,7 +58,8 @@ def compare(runs: Sequence[Location], out: Location, options: EvaluateSettings, 
     if names:
         bench.supply_gradient()
     real = bench.loader("train").first(REAL_IMAGES).images if names else None
-    table, evidence = {}, []
+    table: dict[str, Scores] = {}
+    evidence: list[Evidence] = []
     for label in [*labels, *names]:
         console.say(f"Scoring {label} on {len(examiner.images):,} images.")
         generator, own = methods[label] if label in methods else (BASELINES[label](first, real), None)  # type: ignore[arg-type]

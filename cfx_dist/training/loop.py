@@ -61,7 +61,8 @@ class Loop:
         self.log_every = max(1, min(25, self.steps // 10), self.steps // 400)
         self.sampling_weights = method.start(survey)
         self.updater = Updater(method, settings, world)
-        self.progress, self.tracker = Progress(), None
+        self.progress = Progress()
+        self.tracker: Tracker | None = None
         self.best: Tensors = {}
         with world.together():
             if folder and (saved := Checkpoints(folder).latest()):

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -52,7 +53,7 @@ class DaliReader:
             exec_dynamic=True,
         )
         with pipeline:
-            encoded = fn.readers.webdataset(
+            encoded: Any = fn.readers.webdataset(
                 paths=tars,
                 index_paths=indexes,
                 ext=[self.split.manifest.extension],
@@ -61,7 +62,7 @@ class DaliReader:
             )
             images = fn.decoders.image(
                 encoded,
-                output_type=types.GRAY if self.split.shape[2] == 1 else types.RGB,
+                output_type=types.DALIImageType.GRAY if self.split.shape[2] == 1 else types.DALIImageType.RGB,
                 **({"device": "mixed", "hw_decoder_load": 1.0} if on_gpu else {"device": "cpu"}),
             )
             pipeline.set_outputs(images)

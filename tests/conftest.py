@@ -1,0 +1,46 @@
+"""Small data, a classifier and a generator that many tests share. Each is made once, without Ray."""
+
+import os
+
+import pytest
+from hypothesis import settings
+from support import TINY, run
+
+from cfx_dist.config.pack import PackSettings
+from cfx_dist.data.pack import pack
+
+# No test may reach another host, or a cluster that the developer happens to have.
+os.environ.update(HF_HUB_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", RAY_USAGE_STATS_ENABLED="0")
+os.environ.pop("RAY_ADDRESS", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def empty_caches(tmp_path_factory):
+    os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("hub"))
+    os.environ["CFX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def shards(tmp_path_factory):
+    """800 phantoms of 32 px, with the independent labels `effusion` (the finding) and `tag`."""
+    folder = tmp_path_factory.mktemp("shards")
+    pack("phantom-independent", folder, PackSettings(size="32", count=800), mapper=map)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def classifier_run(shards, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("classifier")
+    run("classifier", data=shards, out=folder, steps=200, batch_size=32)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def generator_run(shards, classifier_run, tmp_path_factory):
+    """A finished `joint` run that is just good enough to flip its classifier. Tests must not change its folder."""
+    folder = tmp_path_factory.mktemp("generator")
+    run("joint", data=shards, classifier=classifier_run, out=folder, **TINY | {"steps": 300, "twin_steps": 200})
+    return folder
