@@ -61,7 +61,7 @@ def _from_run(run: Location, shape: Sequence[int], device: torch.device) -> Netw
     if own_shape != list(shape) and 1 in (len(shape), len(own_shape)):
         raise UserError(f"classifier={run} takes samples of shape {own_shape}, and the data has {list(shape)}.")
     module = timm_models.trainable_network(
-        header["settings"]["network"], own_shape, len(predicts["names"]), fresh=False
+        header["settings"]["network"], own_shape, len(predicts["names"]), False, header["settings"].get("latent_size")
     )
     module.load_state_dict(under("network.", tensors))
     if predicts["kind"] == "regression":

@@ -7,6 +7,7 @@ from torch import nn
 
 from cfx_dist.errors import UserError
 from cfx_dist.nets.classifiers import OWN_NETWORKS, Preprocess, build_network
+from cfx_dist.nets.published import PUBLISHED_NETWORKS, published_network
 
 
 def architecture(name: str) -> str | None:
@@ -31,8 +32,12 @@ def create(name: str, pretrained: bool, **options: Any) -> Any:
         ) from None
 
 
-def trainable_network(name: str, shape: Sequence[int], outputs: int, fresh: bool) -> nn.Module:
+def trainable_network(
+    name: str, shape: Sequence[int], outputs: int, fresh: bool, latent_size: int | None = None
+) -> nn.Module:
     """The network of a `classifier` run. Pretrained weights are fetched only when it is `fresh`."""
+    if name in PUBLISHED_NETWORKS:
+        return published_network(name, shape, outputs, latent_size)
     if len(shape) == 1:
         return build_network("mlp", shape, outputs)
     if name in OWN_NETWORKS:

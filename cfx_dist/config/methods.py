@@ -1,6 +1,6 @@
 """Each method's own settings, and how their defaults follow from the size of the images."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
@@ -35,6 +35,8 @@ class ClassifierTrainingSettings(RunSettings):
 
 
 class AutoencoderShape(RunSettings):
+    SHAPE: ClassVar = AUTOENCODER_SHAPE
+
     stem: Annotated[int, Field(ge=1, le=8)] | None = None
     """Stride of the first convolution. This and the sizes below default by image size."""
     widths: Annotated[list[PositiveInt], Listed, Field(min_length=1)] | None = None
@@ -90,6 +92,9 @@ class ImageResidualSettings(ResidualSettings):
     """Which networks and losses to train."""
     autoencoder: str | None = None
     """A run of the `autoencoder` recipe, whose shape is then used. Default: train one first, inside `out`."""
+
+    def first_stage(self) -> type[RunSettings]:
+        return AutoencoderSettings
 
 
 class DistillationSettings(RunSettings):

@@ -33,6 +33,8 @@ class RunSettings(Settings):
         | {"cache_gb", "checkpoint_seconds", "max_failures", "classifier.path", "classifier.weights", "autoencoder"}
     )
     """Keys that may change when a run resumes. Data and models may move: their contents are compared instead."""
+    SHAPE: ClassVar[tuple[str, ...]] = ()
+    """Keys that decide the shape of the method's autoencoder."""
 
     method: str
     """Which networks and losses to train."""
@@ -50,6 +52,8 @@ class RunSettings(Settings):
     """How the rate changes after its warm-up."""
     patience: PositiveInt | None = None
     """Stop after this many validations without a lower loss, and keep the best weights. Default: never stop early."""
+    validate_every: PositiveInt | None = None
+    """With `patience`: the steps between validations. Default: as often as the losses are logged."""
     augment: bool | None = None
     """Shift, zoom and turn half of the images a little. Default: on above 40 px."""
     seed: NonNegativeInt = 0
@@ -76,6 +80,10 @@ class RunSettings(Settings):
     def defaults(self, data: DataFacts) -> dict[str, Any]:
         """Values for the settings left at None. `steps` and `batch_size` are those for one worker and little data."""
         return {"steps": 1000, "batch_size": 64, "learning_rate": 2e-3, "augment": data.side > 40}
+
+    def first_stage(self) -> "type[RunSettings] | None":
+        """The settings of the frozen autoencoder that the method needs: `autoencoder` names a run, or one is trained."""
+        return None
 
     def resolved(self, data: DataFacts) -> Self:
         """These settings with every default that follows from the data filled in."""

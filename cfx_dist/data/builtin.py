@@ -1,20 +1,23 @@
-"""Data that needs no download: the chest phantoms, and scikit-learn's digits."""
+"""Data that needs no download: the chest phantoms, scikit-learn's digits, and the thesis' constructed problem."""
 
 import numpy as np
 import pandas as pd
 
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.catalog import Catalog, make_rows
+from cfx_dist.data.constructed import read_constructed
 from cfx_dist.data.phantom import Phantoms
 from cfx_dist.data.samples import Arrays
 
 TAG_AGREEMENT = {"phantom": None, "phantom-tagged": 0.9, "phantom-independent": 0.5}
-NAMES = (*TAG_AGREEMENT, "digits")
+NAMES = (*TAG_AGREEMENT, "digits", "constructed")
 PHANTOM_COUNT = 3000
 DIGIT_SIZE = 32
 
 
 def read_builtin(name: str, settings: PackSettings) -> Catalog:
+    if name == "constructed":
+        return read_constructed(settings)
     return _digits(settings) if name == "digits" else _phantoms(name, settings)
 
 

@@ -22,6 +22,10 @@ class Proposal:
     goal: np.ndarray
     output: np.ndarray
 
+    def out_of_time(self) -> np.ndarray:
+        """The images for which a search was cut short."""
+        return np.zeros(len(self.output), bool)
+
 
 class Engine(Protocol):
     outputs: Outputs

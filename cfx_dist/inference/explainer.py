@@ -13,6 +13,8 @@ from cfx_dist.inference.onnx_engine import OnnxEngine, Outsider
 from cfx_dist.inference.search import TRIES, Result, refine
 from cfx_dist.storage import Location
 
+SEARCH = "search.safetensors"
+
 Target = str | float | Sequence[float] | np.ndarray
 
 
@@ -21,6 +23,7 @@ class Explainer:
 
     `classifier` is needed only when the file could not take the classifier in: the same function of float32
     [N, C, H, W] images that the generator was trained against. `threads` of 0 uses every core.
+    A run of `prototype-search` is taken too. It needs torch, and `search_seconds` bounds its time for one batch.
     """
 
     def __init__(
@@ -29,9 +32,18 @@ class Explainer:
         classifier: Outsider | None = None,
         device: Device = "auto",
         threads: int = 0,
+        search_seconds: float | None = None,
     ) -> None:
         file = model_file(model)
-        self.engine = OnnxEngine(file.read(), device, classifier, threads, str(file))
+        self.engine: Any
+        if file.suffix == ".safetensors":
+            from cfx_dist.inference.searching import StoredSearch
+
+            self.engine = StoredSearch(file, device, search_seconds)
+        elif search_seconds:
+            raise UserError(f"search_seconds is for a `prototype-search` run, and {file} is a generator. Omit it.")
+        else:
+            self.engine = OnnxEngine(file.read(), device, classifier, threads, str(file))
         self.card = self.engine.card
         self.outputs = self.card.outputs
 
@@ -126,4 +138,6 @@ class Explainer:
 
 def model_file(model: str | os.PathLike[str] | Location) -> Location:
     location = Location.of(model)
-    return location / "model.onnx" if location.is_dir() else location
+    if not location.is_dir():
+        return location
+    return location / (SEARCH if (location / SEARCH).exists() else "model.onnx")

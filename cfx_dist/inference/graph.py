@@ -29,8 +29,9 @@ class Explanation(nn.Module):
         t = self.judge(to_float(counterfactual))
         return counterfactual, edit, before, self.readout.to_value(t), t0, t, goal, moved
 
-    def redraw(self, image: Tensor, target: Tensor, output: Tensor, t0: Tensor, before: Tensor) -> tuple[Tensor, ...]:
-        targets, x, flip = self.generator.targets, to_float(image), target.isnan()
+    def aim(self, target: Tensor, output: Tensor, t0: Tensor, before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The log-odds to ask for, the output that moves, and whether a flip is asked for."""
+        targets, flip = self.generator.targets, target.isnan()
         if self.readout.kind != "regression":
             flip = flip | (target < 0)
         target = target.masked_fill(flip, 0.5)
@@ -39,7 +40,10 @@ class Explanation(nn.Module):
         same = (target - pick(before, output)).abs() <= 1e-6 * self.readout.unit[output] + 1e-6 * target.abs()
         flipped, runner_up = targets.flip(t0, output)
         t1 = torch.where(flip[:, None], flipped, torch.where(same[:, None], t0, t1))
-        moved = torch.where(flip, runner_up, output)
+        return t1, torch.where(flip, runner_up, output), flip
+
+    def redraw(self, image: Tensor, target: Tensor, output: Tensor, t0: Tensor, before: Tensor) -> tuple[Tensor, ...]:
+        x, (t1, moved, _) = to_float(image), self.aim(target, output, t0, before)
         redrawn = x + self.generator.edit(x, t0, t1, moved)
         if x.ndim == 2:
             return redrawn, redrawn - x, pick(t1, moved), moved

@@ -40,6 +40,9 @@ class Survey:
 class Method(nn.Module):
     """Networks and their named losses. All randomness belongs in `prepare`, so that `forward` is a pure function."""
 
+    on_latents = False
+    """Whether the batches of training and validation hold `latent` of each image, which is computed once."""
+
     def __init__(self, settings: RunSettings, task: Task) -> None:
         super().__init__()
         self.task, self.augment = task, bool(settings.augment)
@@ -52,7 +55,7 @@ class Method(nn.Module):
     def pixels(self, batch: Batch) -> Tensor:
         """A batch as float images, augmented while training."""
         x = to_float(batch.images)
-        return warp(x) if self.augment and self.training else x
+        return warp(x) if self.augment and self.training and x.ndim == 4 else x
 
     def prepare(self, batch: Batch) -> Tensors:
         """A step's images, targets and noise, each with the batch first. Runs without gradients."""
@@ -69,6 +72,14 @@ class Method(nn.Module):
     def after_step(self, step: int, average: Callable[[Tensor], Tensor]) -> None:
         """Update running statistics. `average` takes the mean of a tensor over all workers."""
 
+    def study(self, images: Iterable[Tensor]) -> None:
+        """Learn what needs a pass over the training images, before the first step."""
+
+    def latent(self, x: Tensor) -> Tensor | None:
+        """The flat latents of images `x`, if the method has an autoencoder."""
+        autoencoder = getattr(self, "autoencoder", None)
+        return None if autoencoder is None else autoencoder.encode(x).flatten(1)
+
     def preview(self, x: Tensor) -> list[Tensor]:
         """Rows of pictures that show how training is going."""
         return []
@@ -84,6 +95,9 @@ class Method(nn.Module):
 
 class Generator(Method):
     """A method that explains a classifier."""
+
+    searches = False
+    """Whether it optimises each image by itself. It then has nothing to train, and no ONNX file."""
 
     def __init__(self, settings: RunSettings, task: Task) -> None:
         super().__init__(settings, task)
@@ -107,6 +121,10 @@ class Generator(Method):
 
     def header(self) -> dict[str, Any]:
         return {"outputs": self.classifier.outputs.model_dump()}
+
+    def readings(self, x: Tensor, turn: Tensor, share: Tensor) -> Tensors:
+        """What the thesis' metrics are made from, for its own generators. `turn` and `share` [N] are uniform draws."""
+        return {}
 
     def reconstruct(self, x: Tensor) -> Tensor | None:
         """`x` through the method's autoencoder, if it has one."""

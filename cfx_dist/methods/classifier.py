@@ -39,7 +39,8 @@ class Supervised(Method):
         self.kind: Kind = "binary" if kinds == {"binary"} and len(labels) == 1 else by_label[kinds.pop()]
         self.names = labels[0].classes if self.kind == "softmax" else wanted
         self.sides = labels[0].classes if self.kind == "binary" else []
-        self.network = trainable_network(settings.network, task.shape, len(self.names), task.fresh)
+        latent_size = getattr(settings, "latent_size", None)
+        self.network = trainable_network(settings.network, task.shape, len(self.names), task.fresh, latent_size)
         # A regressor learns standardised values.
         self.register_buffer("centre", torch.zeros(len(self.names)))
         self.register_buffer("spread", torch.ones(len(self.names)))

@@ -9,7 +9,11 @@ from cfx_dist.config.run import RunSettings
 from cfx_dist.methods.autoencoder import Reconstruction
 from cfx_dist.methods.base import Method, Task
 from cfx_dist.methods.classifier import Supervised
+from cfx_dist.methods.conditional import InImageSpace, InLatentSpace
 from cfx_dist.methods.distillation import Distillation
+from cfx_dist.methods.flat_autoencoder import FlatReconstruction
+from cfx_dist.methods.on_latents import LatentClassifier, SupervisedAutoencoder
+from cfx_dist.methods.prototypes import PrototypeSearch
 from cfx_dist.methods.residual import Residual
 
 METHODS: dict[str, Callable[[Any, Task], Method]] = {
@@ -18,6 +22,16 @@ METHODS: dict[str, Callable[[Any, Task], Method]] = {
     "joint": Residual,
     "image-residual": Residual,
     "distillation": Distillation,
+    "thesis-classifier": Supervised,
+    "thesis-autoencoder": FlatReconstruction,
+    "thesis-cae": InImageSpace,
+    "thesis-joint": InImageSpace,
+    "thesis-image-residual": InImageSpace,
+    "thesis-latent-classifier": LatentClassifier,
+    "thesis-latent": InLatentSpace,
+    "plain-autoencoder": FlatReconstruction,
+    "supervised-autoencoder": SupervisedAutoencoder,
+    "prototype-search": PrototypeSearch,
 }
 
 

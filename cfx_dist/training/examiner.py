@@ -15,7 +15,7 @@ from cfx_dist.evaluation.perception import Perception
 from cfx_dist.evaluation.scores import Scores, flip_scores, full_scores, summarise
 from cfx_dist.evaluation.verdict import Circumstances
 from cfx_dist.inference.engine import side
-from cfx_dist.inference.graph import TorchEngine
+from cfx_dist.inference.searching import engine_for
 from cfx_dist.methods.base import Generator
 from cfx_dist.methods.targets import sampling_weights
 from cfx_dist.training.workbench import PASS_BATCH, Workbench
@@ -73,7 +73,7 @@ class Examiner:
         return float(min(rates))
 
     def evidence(self, generator: Generator) -> list[Evidence]:
-        engine = TorchEngine(generator)
+        engine = engine_for(generator)
         return [Evidence(engine, self.twins, self.images, subject) for subject in subjects(engine.outputs)]
 
     def quick_scores(self, generator: Generator) -> Scores:

@@ -1,13 +1,17 @@
 """Opens a finished generator again, and exports one."""
 
+from cfx_dist import console
 from cfx_dist.classifiers.forms import anchored
 from cfx_dist.config.classifier import FROM_PYTHON, Outputs
 from cfx_dist.config.run import GeneratorSettings
+from cfx_dist.config.slides import SearchSettings
 from cfx_dist.data.tensors import load_model
 from cfx_dist.errors import UserError
 from cfx_dist.evaluation.scores import Scores
 from cfx_dist.inference.card import Card
+from cfx_dist.inference.explainer import SEARCH
 from cfx_dist.inference.export import Precision, export_generator
+from cfx_dist.inference.searching import save_search
 from cfx_dist.methods.base import Generator
 from cfx_dist.storage import Location
 from cfx_dist.training.folders import stored_inputs, stored_scores, stored_settings
@@ -42,22 +46,41 @@ def open_generator(
     return bench, generator.eval()
 
 
+def publish(bench: Workbench, generator: Generator, scores: Scores) -> None:
+    """Write the file that `cfx explain` takes into the run's folder."""
+    out, settings = Location.of(bench.settings.out), bench.settings
+    if not isinstance(settings, SearchSettings):
+        console.say("Exporting to ONNX.")
+        (out / "model.onnx").write(export_run(bench, generator, scores))
+        return
+    fingerprint: str | None = generator.classifier.network.fingerprint
+    if settings.classifier.path == FROM_PYTHON:
+        settings, fingerprint = settings.but(classifier=settings.classifier.but(path=str(out / CLASSIFIER_COPY))), None
+    save_search(out / SEARCH, generator, settings, _card(bench, generator, scores), fingerprint)
+
+
 def export_run(bench: Workbench, generator: Generator, scores: Scores, precision: Precision = "fp32") -> bytes:
+    if generator.searches:
+        raise UserError(f"{bench.settings.out} is a search, which has no ONNX form. Give the run to `cfx explain`.")
+    images = bench.loader("test").first(5).images.cpu().numpy()
+    return export_generator(generator, _card(bench, generator, scores), images, precision)
+
+
+def _card(bench: Workbench, generator: Generator, scores: Scores) -> Card:
     assert isinstance(bench.settings, GeneratorSettings)
     held_out, source = bench.loader("test"), bench.settings.classifier
     stated = generator.classifier.network.hints | source.model_dump(exclude_none=True)
-    card = Card(
+    return Card(
         method=bench.settings.method,
         shape=held_out.split.manifest.shape,
         fit=held_out.split.manifest.fit,
         outputs=generator.classifier.outputs,
         typical_log_odds=generator.targets.typical.tolist(),
         preprocessing={key: stated[key] for key in ("pixel_range", "mean", "std", "size", "channels") if key in stated},
-        classifier_inside=True,
+        classifier_inside=not generator.searches,
         classifier_returns=source.returns,
         scores=scores,
     )
-    return export_generator(generator, card, held_out.first(5).images.cpu().numpy(), precision)
 
 
 def export_again(

@@ -59,6 +59,7 @@ class Loop:
         self.train, self.validation, self.folder = train, validation, folder
         self.steps, self.batch_size = settings.steps, math.ceil(settings.batch_size / world.size)
         self.log_every = max(1, min(25, self.steps // 10), self.steps // 400)
+        self.validate_every = settings.validate_every or self.log_every
         self.sampling_weights = method.start(survey)
         self.updater = Updater(method, settings, world)
         self.progress = Progress()
@@ -94,7 +95,8 @@ class Loop:
         batches = self.train.endless(self.sampling_weights, self.batch_size, seed, rank, progress.step)
         saved_at = time.monotonic()
         while progress.step < last and not self.finished:
-            count = min(self.log_every - progress.step % self.log_every, last - progress.step)
+            ahead = (every - progress.step % every for every in (self.log_every, self.validate_every))
+            count = min(*ahead, last - progress.step)
             began, waited = time.monotonic(), 0.0
             sums: Tensors = {}
             counts: dict[str, int] = {}
@@ -133,7 +135,7 @@ class Loop:
 
     def _validate(self) -> Record:
         """With `patience`: the validation loss under the final weights of the losses, and the best model so far."""
-        if not self.settings.patience or self.progress.step % self.log_every:
+        if not self.settings.patience or self.progress.step % self.validate_every:
             return {}
         self.method.eval()
         seed_step(self.world.device, self.settings.seed)

@@ -7,7 +7,6 @@ import numpy as np
 from cfx_dist.classifiers.checks import check_classifier
 from cfx_dist.classifiers.forms import Given, anchored
 from cfx_dist.config.classifier import FROM_PYTHON
-from cfx_dist.config.methods import AUTOENCODER_SHAPE
 from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.data.manifest import SPLITS
 from cfx_dist.data.split import Split
@@ -16,6 +15,7 @@ from cfx_dist.errors import UserError
 from cfx_dist.methods.base import Survey
 from cfx_dist.storage import Location
 from cfx_dist.training.folders import claim
+from cfx_dist.training.stages import load_autoencoder
 from cfx_dist.training.workbench import Workbench
 from cfx_dist.training.world import World
 
@@ -49,6 +49,8 @@ def inspect(settings: RunSettings, given: Given | None = None) -> tuple[RunSetti
     trial = settings.resolved(train.facts).but(cache_gb=0, precision="fp32")
     bench = Workbench(trial, World.on_cpu(), given)
     method = bench.build(trial)
+    if named:
+        load_autoencoder(method.get_submodule("autoencoder"), Location.of(named))
     if isinstance(settings, GeneratorSettings) and bench.classifier:
         batches = bench.loader("train").read(np.arange(min(len(train), MOST_CHECKED)), 64)
         check_classifier(bench.classifier, settings.classifier, train.manifest, batches)
@@ -67,13 +69,13 @@ def prepare(settings: RunSettings, given: Given | None = None) -> RunSettings:
 def _with_shape_of(autoencoder: Location, settings: RunSettings, train: Split) -> RunSettings:
     header = load_model(autoencoder)[1]
     stored = header["settings"]
-    if not set(AUTOENCODER_SHAPE) <= set(stored):
-        raise UserError(f"autoencoder={autoencoder} is a run of `{stored['method']}`. Give one of `autoencoder`.")
+    if not set(settings.SHAPE) <= set(stored):
+        raise UserError(f"autoencoder={autoencoder} is a run of `{stored['method']}`. Give an autoencoder's run.")
     if tuple(header["shape"]) != train.shape:
         raise UserError(f"autoencoder={autoencoder} is for images of {header['shape']}, not {list(train.shape)}.")
-    for key in AUTOENCODER_SHAPE:
+    for key in settings.SHAPE:
         if getattr(settings, key) not in (None, stored[key]):
             raise UserError(
                 f"{key}={getattr(settings, key)}, but autoencoder={autoencoder} has {stored[key]}. Omit it."
             )
-    return settings.but(**{key: stored[key] for key in AUTOENCODER_SHAPE})
+    return settings.but(**{key: stored[key] for key in settings.SHAPE})

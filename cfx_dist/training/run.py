@@ -9,18 +9,18 @@ import torch
 from cfx_dist import console
 from cfx_dist.classifiers.forms import Given
 from cfx_dist.config.classifier import FROM_PYTHON
-from cfx_dist.config.methods import AutoencoderSettings, ImageResidualSettings
 from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.data.augment import to_float
-from cfx_dist.data.tensors import MODEL, load_model, save_tensors, under
+from cfx_dist.data.tensors import MODEL, save_tensors
 from cfx_dist.evaluation.report import write_report
 from cfx_dist.evaluation.scores import FORMAT_VERSION, Scores
 from cfx_dist.methods.base import Generator, Method
 from cfx_dist.storage import Location
 from cfx_dist.training.examiner import Examiner
-from cfx_dist.training.exporting import CLASSIFIER_COPY, export_run
+from cfx_dist.training.exporting import CLASSIFIER_COPY, publish
 from cfx_dist.training.folders import SCORES, stored_scores
 from cfx_dist.training.preflight import prepare
+from cfx_dist.training.stages import as_latents, images_of, load_autoencoder
 from cfx_dist.training.tracking import read_history
 from cfx_dist.training.workbench import PASS_BATCH, Workbench
 from cfx_dist.training.world import World
@@ -30,24 +30,33 @@ def train(bench: Workbench, until: float = 1.0) -> Method:
     """The run's method, trained up to the share `until` of its steps."""
     settings = bench.settings
     bench.supply_gradient()
-    frozen = pretrained_autoencoder(bench) if isinstance(settings, ImageResidualSettings) else None
+    frozen = pretrained_autoencoder(bench) if settings.first_stage() else None
     method = bench.build(settings)
     if frozen is not None:
-        method.get_submodule("autoencoder").load_state_dict(under("autoencoder.", load_model(frozen)[0]))
-    bench.loop(method, settings, Location.of(settings.out), f"Training {settings.method}").run(until)
+        load_autoencoder(method.get_submodule("autoencoder"), frozen)
+    with torch.no_grad():
+        method.study(images_of(bench.loader("train")))
+    if isinstance(method, Generator) and method.searches:
+        method.start(bench.survey)
+        return method.eval()
+    loop = bench.loop(method, settings, Location.of(settings.out), f"Training {settings.method}")
+    if method.on_latents:
+        loop.train, loop.validation = as_latents(loop.train, method), as_latents(loop.validation, method)
+    loop.run(until)
     return method
 
 
 def pretrained_autoencoder(bench: Workbench) -> Location:
     """The run that `autoencoder` names, or else one that is trained now and kept among the shared results."""
-    assert isinstance(bench.settings, ImageResidualSettings)
-    if bench.settings.autoencoder:
-        return Location.of(bench.settings.autoencoder)
-    values = bench.settings.model_dump(include=set(AutoencoderSettings.model_fields) - {"method"})
+    stage = bench.settings.first_stage()
+    assert stage is not None
+    if named := getattr(bench.settings, "autoencoder", None):
+        return Location.of(named)
+    values = bench.settings.model_dump(include=set(stage.model_fields) - {"method"})
     lasting = {key: value for key, value in values.items() if key not in RunSettings.OPERATIONAL}
     folder = bench.shared / f"autoencoder-{hashlib.sha256(json.dumps(lasting).encode()).hexdigest()[:8]}"
     if not bench.has(folder / MODEL):
-        settings = AutoencoderSettings.parse(values | {"out": str(folder)})
+        settings = stage.parse(values | {"out": str(folder)})
         method = bench.build(settings)
         bench.loop(method, settings, folder, "Training the autoencoder").run()
         with bench.world.together():
@@ -79,10 +88,9 @@ def finish(bench: Workbench, method: Method) -> Scores:
         evidence = examiner.evidence(method)
         console.say(f"Scoring on {len(examiner.images):,} held-out images.")
         scores |= examiner.scores(evidence, settings)
-        console.say("Exporting to ONNX.")
-        (out / "model.onnx").write(export_run(bench, method, scores))
         if settings.classifier.path == FROM_PYTHON:
             _keep_classifier(bench, method)
+        publish(bench, method, scores)
         write_report(out / "report.html", scores, evidence, settings, read_history(out))
     (out / SCORES).write(json.dumps(scores, indent=1))
     return scores

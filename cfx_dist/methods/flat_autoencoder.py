@@ -1,0 +1,39 @@
+"""The papers' autoencoders, trained for reconstruction alone."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cfx_dist.config.slides import PlainAutoencoderSettings
+from cfx_dist.config.thesis import ThesisAutoencoderSettings
+from cfx_dist.data.loaders import Batch
+from cfx_dist.methods.base import Method, Task, Tensors
+from cfx_dist.nets import slides, thesis
+
+_NETWORKS = {"thesis-autoencoder": thesis.autoencoder, "plain-autoencoder": slides.autoencoder}
+
+
+def reconstruction_error(autoencoder: thesis.Codec, images: Iterable[Tensor]) -> dict[str, float]:
+    errors = [(autoencoder(x) - x).square().flatten(1).mean(1) for x in images]
+    return {"reconstruction_mse": torch.cat(errors).mean().item()}
+
+
+class FlatReconstruction(Method):
+    def __init__(self, settings: ThesisAutoencoderSettings | PlainAutoencoderSettings, task: Task) -> None:
+        super().__init__(settings, task)
+        self.autoencoder = _NETWORKS[settings.method](task.shape, settings.latent_size)  # type: ignore[operator]
+
+    def weights(self, progress: float) -> dict[str, float]:
+        return {"reconstruction": 1.0}
+
+    def forward(self, inputs: Tensors, wanted: tuple[str, ...]) -> Tensors:
+        return {"reconstruction": F.mse_loss(self.autoencoder(inputs["x"]), inputs["x"])}
+
+    def preview(self, x: Tensor) -> list[Tensor]:
+        return [x, self.autoencoder(x)]
+
+    def measure(self, batches: Iterable[Batch]) -> dict[str, Any]:
+        return reconstruction_error(self.autoencoder, map(self.pixels, batches))

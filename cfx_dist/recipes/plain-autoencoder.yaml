@@ -1,0 +1,2 @@
+# The small autoencoder that guides prototype-search.
+method: plain-autoencoder

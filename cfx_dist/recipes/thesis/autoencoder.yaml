@@ -1,0 +1,2 @@
+# The thesis' autoencoder, with a flat latent.
+method: thesis-autoencoder

@@ -1,0 +1,3 @@
+# thesis/cae with LPIPS on its reconstructions. Needs AlexNet's or VGG's weights.
+method: thesis-cae
+perceptual_weight: 0.1

@@ -1,0 +1,3 @@
+# The thesis' conditional autoencoder, trained for reconstruction alone.
+method: thesis-cae
+consistency_weight: 0

@@ -1,0 +1,2 @@
+# The thesis' autoencoder and residual, trained together. `joint` is its repair.
+method: thesis-joint

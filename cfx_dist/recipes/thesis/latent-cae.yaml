@@ -1,0 +1,3 @@
+# A conditional autoencoder on latents. Its classifier is a thesis/latent-classifier run.
+method: thesis-latent
+design: cae
