@@ -15,6 +15,7 @@ app = App(
     help="See what an image classifier looks at.",
     default_parameter=Parameter(negative_iterable=()),
     help_format="markdown",
+    suppress_keyboard_interrupt=False,
 )
 Flags = Parameter(name="*")
 Overrides = Annotated[str, Parameter(help="key=value. `cfx recipes RECIPE` lists the keys.")]
@@ -37,7 +38,8 @@ def pack(source: str, out: str, /, *, options: Annotated[PackSettings | None, Fl
     """Pack images into shards for training.
 
     Args:
-        source: A folder, a label table, an .npz, WebDataset tars, or built-in data: phantom, phantom-tagged, digits.
+        source: A folder, a label table, an .npz, WebDataset tars, or built-in data: phantom, phantom-tagged, digits,
+            constructed.
         out: The folder or URI for the shards.
     """
     from cfx_dist.distributed.pack import pack
@@ -63,7 +65,7 @@ def explain(model: str, /, *inputs: str, out: str, options: Annotated[ExplainSet
     """Redraw images with an exported generator. The same command again resumes.
 
     Args:
-        model: A run's model.onnx.
+        model: A run's model.onnx, or a run of `prototype-search`.
         inputs: Images, folders of them, or packed data.
         out: The folder or URI for the pictures and results.csv.
     """
