@@ -3,6 +3,7 @@
 import hashlib
 import os
 import posixpath
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from pyarrow import fs
 from cfx_dist.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
+_SECRET = re.compile(r"^[^/:@]*:(?!\d+/)[^@]*@|[?&](sig|\w*(secret|token|password|access_key)\w*)=", re.IGNORECASE)
 
 
 @cache
@@ -49,6 +51,11 @@ class Location:
             return Location("", Path(text).expanduser().resolve().as_posix())
         if scheme == "file":
             return Location.of(unquote(rest))
+        if _SECRET.search(rest):  # URIs are shown in logs and stored in runs.
+            raise UserError(
+                f"A {scheme}:// URI holds a password or key. Take it out, and give it to every node through its "
+                "environment instead, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            )
         rest, _, query = rest.partition("?")
         host, _, path = rest.partition("/")
         return Location(f"{scheme}://{host}", posixpath.normpath("/" + unquote(path).strip("/")), query)
