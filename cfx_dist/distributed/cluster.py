@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import shutil
+import socket
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
@@ -11,16 +12,14 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from sys import modules, platform
+from typing import Any
 
 from cfx_dist.errors import UserError
 
 OBJECT_STORE_BYTES = 200_000_000  # images never pass through it
+CONNECT_SECONDS = 10
 
-_QUIET = {
-    "TORCH_CPP_LOG_LEVEL": "ERROR",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-    "ORT_DISABLE_TELEMETRY": "1",
-}
+_QUIET = {"TORCH_CPP_LOG_LEVEL": "ERROR", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5", "ORT_DISABLE_TELEMETRY": "1"}
 _LOOPBACK = "lo" if platform == "linux" else "lo0"
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -29,31 +28,49 @@ _PRIVATE = {
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
     "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
+    "RAY_AUTH_MODE": "token",
 }
-_SCRATCH = "CFX_PRIVATE_RAY"
-# What a worker needs in order to open the same URIs as its driver.
+SCRATCH = "CFX_PRIVATE_RAY"
+"""Set in the processes of a private Ray, and in no others."""
+# What a worker needs to open the same URIs as its driver. Ray shows and logs these, so keys are not among them.
 _STORAGE = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
+
+
+def _running() -> bool:
+    return "ray" in modules and modules["ray"].is_initialized()
 
 
 def available() -> bool:
     """Whether the user has a cluster: `RAY_ADDRESS` is set, as it is inside a Ray job, or Ray is already running."""
-    return os.environ.get("RAY_ADDRESS", "local") not in ("", "local") or (
-        "ray" in modules and modules["ray"].is_initialized()
-    )
+    return os.environ.get("RAY_ADDRESS", "local") not in ("", "local") or _running()
+
+
+def in_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
 def private_folder() -> Path | None:
-    """The scratch folder of the private Ray that this process belongs to, if it does."""
-    return Path(os.environ[_SCRATCH]) if _SCRATCH in os.environ else None
+    """The scratch folder of the private Ray that this process is connected to, if it is."""
+    import ray
+
+    scratch = ray.get_runtime_context().runtime_env.get("env_vars", {}).get(SCRATCH)
+    return Path(scratch) if scratch else None
 
 
 @contextmanager
-def connected() -> Iterator[None]:
-    if "ray" in modules and modules["ray"].is_initialized():
+def connected(dashboard: bool = False) -> Iterator[None]:
+    """`dashboard` says whether a private Ray needs one."""
+    if _running():
         yield
         return
-    with environment(_QUIET), _joined() if available() else _private():
-        yield
+    from ray._private import worker
+
+    worker._worker_logs_enabled = False  # Ray prints its nodes' errors whatever `log_to_driver` says.
+    try:
+        with environment(_QUIET), _joined() if available() else _private(dashboard):
+            yield
+    finally:
+        worker._worker_logs_enabled = True
 
 
 @contextmanager
@@ -61,18 +78,21 @@ def _joined() -> Iterator[None]:
     import ray
 
     address = os.environ["RAY_ADDRESS"]
-    if address.startswith(("http://", "https://", "ray://")):
+    if "://" in address:
         raise UserError(
             f"RAY_ADDRESS={address} is for submitting jobs. Run `ray job submit -- cfx …`, or unset it to work here."
         )
-    shared = (
-        {} if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else {k: os.environ[k] for k in _STORAGE if k in os.environ}
-    )
+    shared = {} if in_job() else {key: os.environ[key] for key in _STORAGE if key in os.environ}
     try:
+        host, _, port = address.rpartition(":")
+        if host:  # Ray itself would try for many minutes.
+            socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
         _init(address, runtime_env={"env_vars": shared} if shared else None)
-    except (ConnectionError, ray.exceptions.AuthenticationError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"RAY_ADDRESS={address}: {reason} Check the address and RAY_AUTH_TOKEN.") from None
+    except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UserError(
+            f"RAY_ADDRESS={address}: {reason}. Check the address and RAY_AUTH_TOKEN, or unset it to work here."
+        ) from None
     try:
         yield
     finally:
@@ -80,30 +100,37 @@ def _joined() -> Iterator[None]:
 
 
 @contextmanager
-def _private() -> Iterator[None]:
+def _private(dashboard: bool) -> Iterator[None]:
+    import ray
+    from ray._private import ray_constants
+
     # Ray's sockets live below this folder, and their paths may not be longer than 107 bytes.
     scratch = tempfile.mkdtemp(prefix="cfx", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
-    home = str(Path.home())
-    # Without this file in its HOME, a Ray head asks three cloud metadata addresses where it runs.
-    Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
-    own = {_SCRATCH: scratch, "RAY_TMPDIR": scratch, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _token()}
-    with environment(_PRIVATE | own):
-        import ray
-
-        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before the variable was set
+    # Ray read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER into this when it was imported.
+    beyond_loopback, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    with environment(_PRIVATE | {"RAY_TMPDIR": scratch, "RAY_AUTH_TOKEN": _token()}):
         try:
-            with environment({"HOME": scratch}):
+            # Without this file in its HOME, a Ray head asks three cloud metadata addresses where it runs.
+            Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+            # A killed worker cannot delete its temporary files, so they go here. Compiled kernels are worth keeping.
+            kernels = os.environ.get("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/torchinductor_{os.getuid()}")
+            own = {"HOME": str(Path.home()), "TMPDIR": scratch, "TORCHINDUCTOR_CACHE_DIR": kernels, SCRATCH: scratch}
+            # SPT_NOENV stops Ray's process titles from overwriting the environment by which stragglers are found.
+            with environment({"HOME": scratch, SCRATCH: scratch, "SPT_NOENV": "1"}):
                 _init(
                     "local",
-                    runtime_env={"env_vars": {"HOME": home}},
-                    include_dashboard=False,
+                    runtime_env={"env_vars": own},
+                    include_dashboard=dashboard,
                     object_store_memory=OBJECT_STORE_BYTES,
                 )
             yield
         finally:
-            ray.shutdown()
-            _end_stragglers(scratch)
-            shutil.rmtree(scratch, ignore_errors=True)
+            try:
+                ray.shutdown()
+            finally:
+                ray_constants.ENABLE_RAY_CLUSTER = beyond_loopback
+                _end_stragglers(scratch)
+                shutil.rmtree(scratch, ignore_errors=True)
 
 
 @cache
@@ -112,11 +139,11 @@ def _token() -> str:
     return os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
 
 
-def _init(address: str, **options: object) -> None:
+def _init(address: str, **options: Any) -> None:
     import ray
 
     with warnings.catch_warnings(action="ignore"):
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)  # type: ignore[arg-type]
+        ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
 
 
 def _end_stragglers(scratch: str) -> None:
@@ -126,7 +153,7 @@ def _end_stragglers(scratch: str) -> None:
     ours = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.pid != os.getpid() and process.environ().get(_SCRATCH) == scratch:
+            if process.environ().get(SCRATCH) == scratch:
                 process.kill()
                 ours.append(process)
     psutil.wait_procs(ours, timeout=1)

@@ -9,7 +9,8 @@ from cfx_dist.config.pack import PackSettings
 from cfx_dist.config.recipes import load_settings
 from cfx_dist.data.pack import pack
 from cfx_dist.distributed import cluster
-from cfx_dist.distributed.resources import check_storage, plan, supply
+from cfx_dist.distributed.places import check_storage
+from cfx_dist.distributed.resources import plan, supply
 from cfx_dist.evaluation.summary import describe
 from cfx_dist.inference.job import Job
 from cfx_dist.storage import Location

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,7 +10,9 @@ from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.manifest import Manifest
 from cfx_dist.data.pack import pack as pack_with
 from cfx_dist.distributed import cluster
-from cfx_dist.distributed.resources import check_storage, plan, supply
+from cfx_dist.distributed.places import check_storage, lasting, shared
+from cfx_dist.distributed.resources import plan, supply
+from cfx_dist.errors import UserError, WorkersLostError
 from cfx_dist.storage import Location
 
 MOST_TASKS = 512
@@ -20,21 +23,35 @@ def pack(source: str | os.PathLike[str], out: str | os.PathLike[str], **options:
     settings = PackSettings.parse(options)
     if settings.dry_run or not cluster.available():
         return pack_with(source, out, settings)
+    folder, named = lasting(out), {"SOURCE": source, "--images": settings.images}
     with cluster.connected():
-        named = {"SOURCE": Location.of(source)} | (
-            {"--images": Location.of(settings.images)} if settings.images else {}
-        )
-        check_storage(Location.of(out), {key: place for key, place in named.items() if place.exists()})
-        return pack_with(source, out, settings, _on_cluster)
+        check_storage(folder, {key: Location.of(value) for key, value in named.items() if value})
+        return pack_with(source, out, settings, partial(_on_cluster, folder))
 
 
-def _on_cluster(function: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
+def _checked(sees_out: Callable[[], None], function: Callable[[Any], Any], job: Any) -> Any:
+    try:
+        sees_out()
+    except UserError as error:
+        return error  # as packing's own jobs do
+    return function(job)
+
+
+def _on_cluster(out: Location, function: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
     import ray
 
-    nodes = supply()
-    task, waiting = ray.remote(num_cpus=1)(function), iter(jobs)
-    running = [task.remote(job) for job in islice(waiting, min(2 * plan(1, 1, 0, nodes).room(nodes), MOST_TASKS))]
-    while running:
-        (done,), running = ray.wait(running)
-        running += [task.remote(job) for job in islice(waiting, 1)]
-        yield ray.get(done)
+    nodes, waiting = supply(), iter(jobs)
+    at_once = min(2 * plan(1, 1, 0, nodes).room(nodes), MOST_TASKS)
+    with shared(out) as sees_out:
+        start = partial(ray.remote(num_cpus=1)(_checked).remote, sees_out, function)
+        running = [start(job) for job in islice(waiting, at_once)]
+        try:
+            while running:
+                (done,), running = ray.wait(running)
+                running += [start(job) for job in islice(waiting, 1)]
+                yield ray.get(done)
+        except ray.exceptions.RayError as error:
+            raise WorkersLostError(f"A shard kept failing. The same command goes on from here.\n{error}") from None
+        finally:
+            for task in running:
+                ray.cancel(task)

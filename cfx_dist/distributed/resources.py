@@ -1,17 +1,21 @@
-"""What the cluster can ever supply, and whether all of its nodes see the same storage."""
+"""What the cluster can ever supply, and each worker's share of it."""
 
 import math
-import uuid
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
 
 from cfx_dist.config.run import RunSettings
 from cfx_dist.distributed.cluster import private_folder
 from cfx_dist.errors import UserError
-from cfx_dist.storage import Location
 
 MOST_CPUS_PER_WORKER = 16
-UNLIMITED = 10**6
+HEAD = "node:__internal_head__"
+POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 @dataclass(frozen=True)
@@ -43,14 +47,45 @@ def supply() -> list[Nodes]:
     """The most that an autoscaler may start or, without one, the nodes that are alive."""
     import ray
 
-    config = ray._private.state.state.get_cluster_config()
-    groups = [
-        Nodes(g.resources.get("CPU", 0), g.resources.get("GPU", 0), UNLIMITED if g.max_count < 0 else g.max_count)
-        for g in (config.node_group_configs if config else [])
-    ]
-    alive = [Nodes(n["Resources"].get("CPU", 0), n["Resources"].get("GPU", 0)) for n in ray.nodes() if n["Alive"]]
+    here = ray.get_runtime_context().get_node_id()
+    alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    if private_folder():
+        groups = []
+    elif HEAD in alive[here]:
+        groups = autoscaled()
+    else:
+        groups = ray.get(ray.remote(num_cpus=0, resources={HEAD: 0.001})(autoscaled).remote())
     kinds = {(group.cpus, group.gpus) for group in groups}
-    return groups + [node for node in alive if (node.cpus, node.gpus) not in kinds]
+    others = [Nodes(node.get("CPU", 0), node.get("GPU", 0)) for node in alive.values()]
+    return groups + [node for node in others if (node.cpus, node.gpus) not in kinds]
+
+
+def autoscaled() -> list[Nodes]:
+    """The node types in the autoscaler's configuration. Ray does not publish it, and only the head can read it."""
+    launched = Path.home() / "ray_bootstrap_config.yaml"
+    config = (yaml.safe_load(launched.read_text()) if launched.exists() else None) or _kuberay_config()
+    groups = []
+    for name, kind in config.get("available_node_types", {}).items():
+        most = min(kind.get("max_workers", math.inf), config.get("max_workers", 2))  # the launcher's default
+        resources = kind.get("resources", {})
+        if count := most + (name == config.get("head_node_type")):
+            groups.append(Nodes(resources.get("CPU", 1), resources.get("GPU", 0), count))
+    return groups
+
+
+def _kuberay_config() -> Mapping[str, Any]:
+    """With autoscaling on, KubeRay lets the head's pod read its own RayCluster."""
+    if "RAY_CLUSTER_NAME" not in os.environ or not POD_NAMESPACE.exists():
+        return {}
+    from ray.autoscaler._private.kuberay import autoscaling_config, node_provider
+
+    try:
+        client = node_provider.KubernetesHttpApiClient(POD_NAMESPACE.read_text().strip())
+        stored = client.get(f"rayclusters/{os.environ['RAY_CLUSTER_NAME']}")
+    except OSError:
+        return {}
+    scales = stored["spec"].get("enableInTreeAutoscaling")
+    return autoscaling_config._derive_autoscaling_config_from_ray_cr(stored) if scales else {}
 
 
 def plan(workers: int, cpus: int | None, gpus: float | None, nodes: Sequence[Nodes], copies: int = 1) -> Demand:
@@ -60,11 +95,10 @@ def plan(workers: int, cpus: int | None, gpus: float | None, nodes: Sequence[Nod
     least = Demand(workers, cpus or 1, gpus)
     if least.room(nodes) < workers:
         short_of_gpus = workers * gpus > total_gpus
-        fix = "lower workers, or set gpus_per_worker=0" if short_of_gpus else "lower workers or cpus_per_worker"
         raise UserError(
-            f"workers={workers} with gpus_per_worker={gpus:g} and cpus_per_worker={least.cpus} can never start: the "
-            f"cluster has at most {total_gpus:g} GPUs and {total_cpus:g} CPUs, which is room for {least.room(nodes)}. "
-            f"Add nodes, or {fix}."
+            f"workers={workers} with {gpus:g} GPU and {least.cpus} CPU each can never start: the cluster has at most "
+            f"{total_gpus:.0f} GPUs and {total_cpus:.0f} CPUs, which is room for {least.room(nodes)}. Add nodes, "
+            f"or lower workers or {'gpus' if short_of_gpus else 'cpus'}_per_worker."
         )
     if cpus:
         return least
@@ -76,48 +110,3 @@ def plan(workers: int, cpus: int | None, gpus: float | None, nodes: Sequence[Nod
 
 def plan_run(settings: RunSettings, copies: int = 1) -> Demand:
     return plan(settings.workers, settings.cpus_per_worker, settings.gpus_per_worker, supply(), copies)
-
-
-def _visible(paths: Mapping[str, Location]) -> list[str]:
-    return [key for key, location in paths.items() if location.exists()]
-
-
-def check_storage(out: Location, inputs: Mapping[str, Location]) -> None:
-    """Refuse an `out` that would vanish with the job, and local paths that some node cannot see."""
-    import ray
-
-    if private_folder():
-        return
-    if out.is_local and "/runtime_resources/" in out.path:
-        raise UserError(
-            f"out={out} lies in Ray's temporary copy of the job's working directory, and would be lost. "
-            "Give an s3:// URI, or an absolute path on a disk that every node shares."
-        )
-    # Ray itself hands the job's working directory to every node.
-    paths = {key: place for key, place in inputs.items() if place.is_local and "/runtime_resources/" not in place.path}
-    probe = out / f".probe-{uuid.uuid4().hex}.partial"
-    probe.write(b"")
-    try:
-        paths |= {"out": probe} if out.is_local else {}
-        here = ray.get_runtime_context().get_node_id()
-        others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here] if paths else []
-        look = ray.remote(num_cpus=0)(_visible)
-        asked = [look.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote(paths) for node in others]
-        for node, seen in zip(others, ray.get(asked), strict=True):
-            for key in paths.keys() - set(seen):
-                raise UserError(not_shared(key, out if key == "out" else paths[key], node["NodeManagerAddress"]))
-    finally:
-        probe.delete()
-
-
-def not_shared(key: str, place: Location, node: str) -> str:
-    return f"{key}={place} is not visible on the node {node}. Use an s3:// URI, or a disk that every node shares."
-
-
-def run_inputs(settings: RunSettings) -> dict[str, Location]:
-    """The files and folders that a run's workers read."""
-    classifier = getattr(settings, "classifier", None)
-    named = {"data": settings.data, "autoencoder": getattr(settings, "autoencoder", None)}
-    named |= {"classifier": classifier.path, "classifier.weights": classifier.weights} if classifier else {}
-    places = {key: Location.of(value) for key, value in named.items() if value}
-    return {key: place for key, place in places.items() if place.exists()}

@@ -5,9 +5,11 @@ from functools import partial
 from typing import TypeVar
 
 from cfx_dist import console
+from cfx_dist.classifiers.forms import anchored
 from cfx_dist.config.commands import EvaluateSettings
 from cfx_dist.distributed import cluster
-from cfx_dist.distributed.resources import check_storage, plan, supply
+from cfx_dist.distributed.places import check_storage, lasting
+from cfx_dist.distributed.resources import plan, supply
 from cfx_dist.evaluation.summary import comparison_table, describe
 from cfx_dist.inference.export import Precision
 from cfx_dist.storage import Location
@@ -22,8 +24,10 @@ RETRIES = 3
 
 def evaluate(runs: Sequence[str], out: str | None, options: EvaluateSettings) -> None:
     places = [Location.of(run) for run in runs]
-    folder = Location.of(out) if out else places[0] / "evaluation"
-    moved = {key: str(Location.of(value)) for key in ("data", "training_data") if (value := getattr(options, key))}
+    folder = lasting(out) if out else places[0] / "evaluation"
+    paths = ("data", "training_data", "autoencoder", "realism_autoencoder")
+    moved = {key: str(Location.of(value)) for key in paths if (value := getattr(options, key))}
+    moved |= {"classifier": anchored(options.classifier)} if options.classifier else {}
     table = _on_one_worker(partial(compare, places, folder, options.but(**moved)), places[0], folder)
     console.say(describe(next(iter(table.values()))))
     if len(table) > 1:
@@ -32,8 +36,10 @@ def evaluate(runs: Sequence[str], out: str | None, options: EvaluateSettings) ->
 
 
 def export(run: str, out: str, precision: Precision, data: str | None, classifier: str | None) -> None:
-    place, file = Location.of(run), Location.of(out)
-    work = partial(export_again, place, file, precision, data and str(Location.of(data)), classifier)
+    place, file = Location.of(run), lasting(out)
+    work = partial(
+        export_again, place, file, precision, data and str(Location.of(data)), classifier and anchored(classifier)
+    )
     _on_one_worker(work, place, file.parent)
     console.say(f"Wrote {file}")
 

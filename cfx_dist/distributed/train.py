@@ -11,7 +11,9 @@ from cfx_dist.config.recipes import load_settings
 from cfx_dist.config.run import GeneratorSettings
 from cfx_dist.data.manifest import Manifest
 from cfx_dist.distributed import cluster
-from cfx_dist.distributed.resources import check_storage, plan_run, run_inputs
+from cfx_dist.distributed.places import check_storage, lasting, run_inputs
+from cfx_dist.distributed.resources import plan_run
+from cfx_dist.errors import UserError
 from cfx_dist.evaluation.summary import describe
 from cfx_dist.storage import Location
 
@@ -33,8 +35,10 @@ def train(
     if classifier is not None:
         overrides["classifier"] = FROM_PYTHON if given is not None else classifier
     settings = load_settings(recipe, overrides)
-    out = Location.of(settings.out)
+    out = lasting(settings.out)
     Manifest.read(Location.of(settings.data))
+    if given is not None:
+        _check_sendable(given)
     with cluster.connected():
         demand = plan_run(settings)
         check_storage(out, run_inputs(settings))
@@ -55,3 +59,14 @@ def train(
     console.say(describe(scores))
     console.say(f"Report: {out / 'report.html'}" if isinstance(settings, GeneratorSettings) else f"Model: {out}")
     return scores
+
+
+def _check_sendable(classifier: object) -> None:
+    from ray import cloudpickle
+
+    try:
+        cloudpickle.dumps(classifier)
+    except Exception as error:  # the user's own object may raise anything
+        raise UserError(
+            f"classifier cannot be copied to the workers: {error}. Give its file, or `module:function` that builds it."
+        ) from None

@@ -2,25 +2,30 @@
 
 import json
 import logging
+import os
+import tempfile
 import uuid
+import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cfx_dist import console
 from cfx_dist.config.commands import SweepSettings
-from cfx_dist.config.recipes import build_settings, load_settings
+from cfx_dist.config.recipes import load_settings
+from cfx_dist.config.run import GeneratorSettings
 from cfx_dist.config.spaces import load_space
 from cfx_dist.data.manifest import Manifest
 from cfx_dist.distributed import cluster
-from cfx_dist.distributed.resources import Demand, check_storage, plan_run, run_inputs, supply
+from cfx_dist.distributed.places import check_storage, lasting, run_inputs, shared
+from cfx_dist.distributed.resources import Demand, plan_run, supply
 from cfx_dist.errors import UserError, WorkersLostError
 from cfx_dist.evaluation.summary import describe
 from cfx_dist.storage import Location
-from cfx_dist.training.preflight import inspect
-from cfx_dist.training.trials import Sweep
-from cfx_dist.training.world import World
+
+if TYPE_CHECKING:
+    from cfx_dist.training.trials import Sweep
 
 MOST_AT_ONCE = 8  # more would leave Optuna nothing to learn from
 _TUNE = {
@@ -34,99 +39,108 @@ _TUNE = {
 def tune(recipe: str, space: str, overrides: Mapping[str, Any]) -> None:
     options = SweepSettings.parse({k: v for k, v in overrides.items() if k in SweepSettings.model_fields})
     base = load_settings(recipe, {k: v for k, v in overrides.items() if k not in SweepSettings.model_fields})
-    dimensions = load_space(space, base)
+    dimensions, out = load_space(space, base), lasting(base.out)
     Manifest.read(Location.of(base.data))
-    with cluster.connected():
-        from cfx_dist.distributed.searcher import distribution
-
-        for key, dimension in dimensions.items():
-            allowed: Any = distribution(key, dimension, base)
-            for value in allowed.choices if dimension.choices else (allowed.low, allowed.high):
-                build_settings(base.model_dump(), {key: value})
+    # When a trial of several workers is lost, Ray asks the dashboard before it frees what the workers held.
+    with cluster.connected(dashboard=base.workers > 1):
         each, whole = plan_run(base, copies=min(options.trials, MOST_AT_ONCE)), plan_run(base)
-        check_storage(Location.of(base.out), run_inputs(base))
-        base, fingerprints = inspect(base)
-        sweep = Sweep(base, dimensions, options)
-        sweep.claim(fingerprints)
+        check_storage(out, run_inputs(base))
+
+        # These import torch, which the checks above should not wait for.
+        from cfx_dist.distributed.workers import on_workers
+        from cfx_dist.training.folders import stored_scores
+        from cfx_dist.training.trials import Sweep
+
+        sweep = Sweep.claim(base, dimensions, options)
         _search(sweep, each, whole)
         if (best := sweep.summarise()) is None:
             raise UserError(
-                f"No trial finished: see {sweep.out / 'trials.csv'}. With more minutes, the same command goes on."
+                f"No trial has finished: see {out / 'trials.csv'}. If the minutes ran out, the same command goes on."
             )
-        console.say(f"The best is trial {best['trial']}. Scoring it on the test split, with fresh twins.")
-        winner = sweep.prepared(best)
-        scores = _work(partial(sweep.crown, winner), whole, sweep)
+        console.say(f"The best is trial {best['trial']}. Scoring it on the test split.")
+        winner = sweep.folder(best["trial"])
+        scores = stored_scores(winner) or on_workers(
+            partial(sweep.crown, best), replace(whole, workers=1), out, base.max_failures
+        )
     console.say(describe(scores))
-    console.say(
-        f"Its run: {winner.out}\nIts settings: {sweep.out / 'best.yaml'}\nAll trials: {sweep.out / 'trials.csv'}"
-    )
+    console.say(f"Its run: {winner}\nIts settings: {out / 'best.yaml'}\nAll trials: {out / 'trials.csv'}")
 
 
-def _work(work: Callable[[World], Any], demand: Demand, sweep: Sweep) -> Any:
-    from cfx_dist.distributed.workers import on_workers
-
-    return on_workers(work, demand, sweep.out, sweep.base.max_failures)
-
-
-def _trial(sweep: Sweep, demand: Demand, config: dict[str, Any]) -> None:
-    """One worker trains inside the trial. Several are started for each rung, so a stopped trial holds nothing."""
+def _trial(sweep: "Sweep", demand: Demand, sees_out: Callable[[], None], config: dict[str, Any]) -> None:
+    """One worker trains inside the trial, and several under it. `tune.report` ends a trial that is stopped."""
     from ray import tune
 
-    from cfx_dist.distributed.searcher import RUNGS
+    from cfx_dist.distributed.workers import ABORT_SECONDS, on_workers
+    from cfx_dist.training.trials import RUNGS, Rung
+    from cfx_dist.training.world import World
 
-    trial = json.loads(config["trial"])
+    def report(percent: int, scores: dict[str, Any]) -> None:
+        tune.report({"percent": percent, "score": scores["score"], "scores": json.dumps(scores)})
+
+    def listen(event: console.Event) -> None:
+        if isinstance(event, Rung) and event.percent in rungs:  # Replaced workers pass earlier rungs again.
+            rungs.remove(event.percent)
+            report(event.percent, event.scores)
+
+    os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = str(2 * ABORT_SECONDS)  # for a stopped trial to end its workers
     try:
-        with console.redirected(lambda _: None):
-            settings = sweep.prepared(trial)
-            for percent in RUNGS:
-                work = partial(sweep.advance, settings, percent / 100)
-                world = World.single() if demand.gpus else World.on_cpu()
-                scores = work(world) if demand.workers == 1 else _work(work, demand, sweep)
-                assert scores is not None
-                news = json.dumps(scores | {"percent": percent})
-                tune.report({"percent": percent, "score": scores["score"], "news": news})
-    except (UserError, WorkersLostError) as error:
-        tune.report({"done": True, "percent": 0, "news": json.dumps({"problem": str(error)})})
+        sees_out()
+        trial = sweep.recorded(config["number"])
+        rungs = [percent for percent in RUNGS[:-1] if str(percent) not in trial["rungs"]]
+        with console.redirected(listen):
+            work = partial(sweep.run, sweep.prepared(trial), tuple(rungs))
+            if demand.workers > 1:
+                scores = on_workers(work, demand, sweep.out, sweep.base.max_failures)
+            else:
+                scores = work(World.single() if demand.gpus else World.on_cpu())
+    except Exception as error:  # Such as a network too large for the GPU, which another attempt would not cure.
+        problem = str(error) if isinstance(error, UserError | WorkersLostError) else repr(error)
+        tune.report({"done": True, "problem": problem})
+    else:
+        assert scores is not None
+        report(RUNGS[-1], scores)
 
 
-def _search(sweep: Sweep, each: Demand, whole: Demand) -> None:
+def _search(sweep: "Sweep", each: Demand, whole: Demand) -> None:
+    import ray
     from ray import tune
 
     from cfx_dist.distributed.searcher import SweepScheduler, SweepSearcher
+    from cfx_dist.distributed.workers import on_workers, placement_groups
 
     searcher = SweepSearcher(sweep)
     if not searcher.remaining:
         return
-    _work(partial(sweep.share, sweep.prepared({"trial": 0, "values": {}})), whole, sweep)
-    at_once = min(each.room(supply()) // each.workers, MOST_AT_ONCE)
-    console.say(f"Running {searcher.remaining} trials, {at_once} at a time, each on {each}.")
+    if isinstance(sweep.base, GeneratorSettings) and not searcher.trials:
+        on_workers(sweep.share, whole, sweep.out, sweep.base.max_failures)
+    at_once = min(each.room(supply()) // each.workers, MOST_AT_ONCE, searcher.remaining)
+    console.say(f"Trials to run: {searcher.remaining}, {at_once} at a time, each on {each}.")
     # A trial of several workers takes no CPU itself, and Tune refuses an empty request.
     resources: Any = {"CPU": each.cpus, "GPU": each.gpus} if each.workers == 1 else {"CPU": 0, "memory": 1}
-    scratch = cluster.private_folder()
-    state = Location.of(scratch / "tune") if scratch else sweep.out / ".ray"
-    filesystem, path = state.arrow
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    tuner = tune.Tuner(
-        tune.with_resources(lambda config: _trial(sweep, each, config), resources),
-        tune_config=tune.TuneConfig(
-            search_alg=searcher,
-            scheduler=SweepScheduler(),
-            num_samples=searcher.remaining,
-            max_concurrent_trials=at_once,
-            time_budget_s=sweep.options.minutes and 60 * sweep.options.minutes,
-            reuse_actors=True,
-        ),
-        run_config=tune.RunConfig(
-            name=uuid.uuid4().hex[:12],
-            storage_path=path,
-            storage_filesystem=filesystem,
-            failure_config=tune.FailureConfig(max_failures=sweep.base.max_failures),
-            verbose=0,
-        ),
-    )
-    try:
-        with cluster.environment(_TUNE):
+    scratch = tempfile.TemporaryDirectory(prefix="cfx-ray-", dir=cluster.private_folder())
+    with scratch, shared(sweep.out) as sees_out, cluster.environment(_TUNE), warnings.catch_warnings(action="ignore"):
+        tuner = tune.Tuner(
+            tune.with_resources(lambda config: _trial(sweep, each, sees_out, config), resources),
+            tune_config=tune.TuneConfig(
+                search_alg=searcher,
+                scheduler=SweepScheduler(searcher.trials),
+                num_samples=searcher.remaining,
+                max_concurrent_trials=at_once,
+                time_budget_s=sweep.options.minutes and 60 * sweep.options.minutes,
+                reuse_actors=True,
+            ),
+            run_config=tune.RunConfig(
+                name=uuid.uuid4().hex[:12],
+                storage_path=scratch.name,
+                failure_config=tune.FailureConfig(max_failures=sweep.base.max_failures),
+                verbose=0,
+            ),
+        )
+        try:
             tuner.fit()
-    finally:
-        with suppress(UserError):
-            state.delete()
+        finally:
+            for group in placement_groups("PENDING", "PREPARED", "CREATED", "RESCHEDULING"):
+                ray.util.remove_placement_group(group)  # of the workers under trials that were cut short
+    if searcher.problem:
+        raise searcher.problem

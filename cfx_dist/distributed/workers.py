@@ -1,106 +1,178 @@
 """Runs a function on a group of Ray Train workers that are replaced when they are lost."""
 
+import tempfile
+import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import ray.train.torch
+import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
-from ray.train.torch import TorchConfig, TorchTrainer
-from ray.train.torch import config as torch_backend
+from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.constants import get_env_vars_to_propagate
+from ray.train.v2._internal.execution.controller import TrainController
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.util.placement_group import PlacementGroup
 
 from cfx_dist import console
 from cfx_dist.distributed.cluster import private_folder
 from cfx_dist.distributed.mailbox import Mailbox
-from cfx_dist.distributed.resources import Demand, not_shared
+from cfx_dist.distributed.places import shared
+from cfx_dist.distributed.resources import Demand
 from cfx_dist.errors import UserError, WorkersLostError
 from cfx_dist.storage import Location
-from cfx_dist.training.world import World
+
+if TYPE_CHECKING:  # Train's controller imports this module, and starts seconds sooner without torch.
+    from cfx_dist.training.world import World
 
 Value = TypeVar("Value")
 
+PATIENCE_SECONDS = 60
+ABORT_SECONDS = 10
 
-class _FileBackend(torch_backend._TorchBackend):
-    """Workers on one machine meet through a file: torch's TCP store would listen on every network interface."""
 
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        options = {
-            "backend": "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo",
-            "world_size": len(worker_group),
-            "init_method": f"file://{backend_config.folder}/{uuid.uuid4().hex}",
-        }
-        worker_group.execute(torch_backend._set_torch_distributed_env_vars)
-        join = torch_backend._setup_torch_process_group
-        ray.get([worker_group.execute_single_async(r, join, world_rank=r, **options) for r in range(len(worker_group))])
+class _Backend(Backend):
+    share_cuda_visible_devices = True  # NCCL needs to see its peers on the same node
+
+
+class _BackendConfig(BackendConfig):
+    @property
+    def backend_cls(self) -> type:
+        return _Backend
+
+
+class _Trainer(DataParallelTrainer):
+    """Calls `watch` while it waits, and ends its workers if that raises. Ray's own turns Ctrl-C into status 0."""
+
+    watch: Callable[[], None]
+
+    def _initialize_and_run_controller(self, callbacks: list[Any], **arguments: Any) -> Any:  # type: ignore[override]
+        context = ray.get_runtime_context()
+        if context.get_actor_id() is None:  # A driver's placement groups end with it.
+            callbacks = [each for each in callbacks if not isinstance(each, PlacementGroupCleanerCallback)]
+        controller: Any = ray.remote(
+            num_cpus=0,
+            label_selector={"ray.io/node-id": context.get_node_id()},
+            runtime_env={"env_vars": get_env_vars_to_propagate()},
+        )(TrainController).remote(callbacks=callbacks, **arguments)
+        try:
+            running = controller.run.remote()
+            while not ray.wait([running], timeout=0.25)[0]:
+                self.watch()
+            self.watch()
+            ray.get(running)
+            return ray.get(controller.get_result.remote())
+        finally:
+            with suppress(ray.exceptions.RayError):
+                ray.get(controller.abort.remote(), timeout=ABORT_SECONDS)
+            ray.kill(controller)
+
+
+def placement_groups(*states: str) -> list[Any]:
+    """Those of this job that are in one of `states`."""
+    job, table = ray.get_runtime_context().get_job_id(), ray.util.placement_group_table()
+    ids = [key for key, group in table.items() if key.endswith(job) and group["state"] in states]
+    return [PlacementGroup(ray.PlacementGroupID.from_hex(key)) for key in ids]
+
+
+def _join(gpus: float) -> "World":
+    """This worker's device, and its place in torch's process group."""
+    import torch
+    from ray.train._internal.utils import get_address_and_port
+    from ray.train.collective import broadcast_from_rank_zero
+    from ray.train.torch import get_device
+    from ray.train.torch.config import _setup_torch_process_group
+
+    from cfx_dist.training.world import World
+
+    context = ray.train.get_context()
+    world = World(get_device() if gpus else torch.device("cpu"), context.get_world_rank(), context.get_world_size())
+    if gpus:
+        torch.cuda.set_device(world.device)
+    if world.size > 1:
+        # On one machine the workers meet through a file: torch's TCP store listens on every network interface.
+        scratch = private_folder()
+        address = (scratch / uuid.uuid4().hex).as_uri() if scratch else "tcp://{}:{}".format(*get_address_and_port())
+        backend = "nccl" if gpus == 1 else "gloo"  # NCCL refuses workers that share a GPU
+        _setup_torch_process_group(backend, world.rank, world.size, broadcast_from_rank_zero(address))
+    return world
+
+
+class _Started:
+    """The letter with which each new group of workers begins."""
 
 
 @dataclass
-class _FileConfig(TorchConfig):
-    folder: str = ""
-
-    @property
-    def backend_cls(self) -> type:
-        return _FileBackend
+class _Returned:
+    value: Any
 
 
-def on_workers(work: Callable[[World], Value], demand: Demand, out: Location, max_failures: int) -> Value:
+class _Watcher:
+    """Acts on the workers' letters."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self.mailbox, self.heard = mailbox, time.monotonic()
+        self.started = False
+        self.value: Any = None
+
+    def __call__(self) -> None:
+        for letter in self.mailbox.drain():
+            self.heard = time.monotonic()
+            if isinstance(letter, UserError):
+                raise letter
+            if isinstance(letter, _Returned):
+                self.value = letter.value
+            elif isinstance(letter, _Started):
+                if self.started:
+                    console.say("A worker was lost. New workers take over.")
+                self.started = True
+            else:
+                console.emit(letter)
+        if time.monotonic() - self.heard > PATIENCE_SECONDS:
+            self.heard = time.monotonic()
+            if placement_groups("PENDING", "RESCHEDULING"):
+                console.say("Waiting for the cluster to start or free nodes. `ray status` shows what is missing.")
+
+
+def on_workers(work: Callable[["World"], Value], demand: Demand, out: Location, max_failures: int) -> Value:
     """What `work` returns on the leading worker. After a loss it starts over, so it must resume by itself."""
-    mailbox, scratch = Mailbox(), private_folder()
-    state = (Location.of(scratch) if scratch else out) / f".ray-{uuid.uuid4().hex[:8]}"
-    filesystem, path = state.arrow
+    # Checkpoints are the work's own, so Ray's folder stays empty and only the controller, on this node, needs it.
+    scratch = tempfile.TemporaryDirectory(prefix="cfx-ray-", dir=private_folder())
+    with scratch, closing(Mailbox()) as mailbox, shared(out) as sees_out:
 
-    def worker() -> None:
-        if mailbox.get("problem"):
-            return  # Ray retries every failure, but a user's mistake would only recur.
-        context = ray.train.get_context()
-        world = World(ray.train.torch.get_device(), context.get_world_rank(), context.get_world_size())
-        try:
-            if not scratch and not state.exists():
-                raise UserError(not_shared("out", out, ray.util.get_node_ip_address()))
-            with console.redirected(mailbox.post if world.leads else lambda _: None):
-                value = work(world)
-        except UserError as error:
-            mailbox.put("problem", str(error))
-            if world.size > 1:
-                raise  # which frees the ranks that wait for this one
-        else:
-            if world.leads:
-                mailbox.put("value", value)
+        def worker() -> None:
+            try:
+                sees_out()
+                world = _join(demand.gpus)
+                post = mailbox.post if world.leads else lambda _: None
+                post(_Started())
+                with console.redirected(post):
+                    post(_Returned(work(world)))
+            except UserError as error:  # Ray would retry it, and it would only recur.
+                mailbox.post(error)
 
-    def fit() -> None:
         resources = {"CPU": demand.cpus, "GPU": demand.gpus}
-        TorchTrainer(
+        trainer = _Trainer(
             worker,
-            torch_config=_FileConfig(folder=str(scratch)) if scratch else None,
+            backend_config=_BackendConfig(),
             scaling_config=ScalingConfig(
                 num_workers=demand.workers, use_gpu=demand.gpus > 0, resources_per_worker=resources
             ),
             run_config=RunConfig(
                 name=uuid.uuid4().hex[:12],
-                storage_path=path,
-                storage_filesystem=filesystem,
+                storage_path=scratch.name,
                 failure_config=FailureConfig(max_failures=max_failures),
             ),
-        ).fit()
-
-    try:
+        )
+        trainer.watch = watcher = _Watcher(mailbox)
         try:
-            mailbox.relay_during(fit)
-        except TrainingFailedError as error:
-            if not mailbox.get("problem"):
-                raise WorkersLostError(
-                    f"The workers failed {max_failures + 1} times. The last failure:\n{error}"
-                ) from None
-        except OSError as error:
-            raise UserError(
-                f"Cannot write {state}: {error}. Free some space, then run the same command again."
+            trainer.fit()
+        except (TrainingFailedError, ray.exceptions.RayActorError) as error:
+            raise WorkersLostError(
+                f"The workers kept failing (max_failures={max_failures}). The same command goes on from the last "
+                f"checkpoint. The last failure:\n{error}"
             ) from None
-        if problem := mailbox.get("problem"):
-            raise UserError(problem)
-        return mailbox.get("value")
-    finally:
-        mailbox.close()
-        with suppress(UserError):
-            state.delete()
+        return watcher.value
