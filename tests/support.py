@@ -32,3 +32,12 @@ def workbench(recipe, given=None, world=None, **overrides):
     from cfx_dist.training.world import World
 
     return Workbench(prepare(load_settings(recipe, overrides), given), world or World.on_cpu(), given)
+
+
+def images_of(shards, split="test"):
+    """A packed split as one array."""
+    from cfx_dist.data.loaders import Loader
+    from cfx_dist.data.split import Split
+    from cfx_dist.training.world import World
+
+    return Loader(Split.open(shards, split), World.on_cpu().device).first(10**6).images.numpy()

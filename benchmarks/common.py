@@ -1,0 +1,49 @@
+"""What the quality benchmarks share. Runs are resumable, so a benchmark that is repeated only does what is missing."""
+
+import os
+import platform
+from pathlib import Path
+
+import numpy as np
+
+from cfx_dist import console
+from cfx_dist.config.recipes import load_settings
+from cfx_dist.data.decoding import decoded_batches, indexed_members
+from cfx_dist.data.split import Split
+
+
+def quietly():
+    return console.redirected(lambda _: None)
+
+
+def train(recipe, out, **overrides):
+    """A whole run in this process. Returns its scores."""
+    from cfx_dist.training.run import run_here
+
+    with quietly():
+        return run_here(load_settings(recipe, {"out": out, **overrides}))
+
+
+def read_images(data, name, most=None):
+    """The images of a packed split, as one array."""
+    split = Split.open(str(data), name)
+    rows = np.arange(len(split))[:most]
+    return np.concatenate(list(decoded_batches(split, rows, 256, lambda shard: indexed_members(split, shard), 1)))
+
+
+def print_row(*cells):
+    print(
+        "| " + " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )
+
+
+def print_header(*titles):
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
+
+
+def hardware():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"{os.cpu_count()} cores of {name}"

@@ -1,0 +1,94 @@
+"""Loading and packing."""
+
+import io
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+from case import CORES
+from PIL import Image
+
+from cfx_dist.data.images import encode_image, load_image
+from cfx_dist.data.manifest import Manifest
+from cfx_dist.data.split import Split
+from cfx_dist.storage import Location
+
+BATCH = 128
+
+
+class Files:
+    """The usual research loader."""
+
+    def __init__(self, files, mode="RGB"):
+        self.files, self.mode = files, mode
+
+    def __len__(self):
+        return 10**9
+
+    def __getitem__(self, number):
+        image = np.asarray(Image.open(self.files[number % len(self.files)]).convert(self.mode), np.float32)
+        return np.atleast_3d(image / 255).transpose(2, 0, 1).copy()
+
+
+def loading(case):
+    import torch
+    import webdataset
+    from torch.utils.data import DataLoader
+
+    from cfx_dist.data.loaders import Loader
+    from cfx_dist.training.world import World
+
+    split, device = Split.open(case.shards, "train"), World.single().device
+
+    def rate(batches):
+        def work():
+            count = sum(len(next(batches).to(device, non_blocking=True)) for _ in range(10))
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            return count
+
+        return case.rate(work)
+
+    def ours(kind, cache_gb=0):
+        return rate(
+            batch.images for batch in Loader(split, device, kind, cache_gb).endless(np.ones(len(split)), BATCH, 0, 0, 0)
+        )
+
+    options = {"num_workers": CORES, "pin_memory": device.type == "cuda"}
+    files = rate(iter(DataLoader(Files(case.files), BATCH, **options)))
+    tars = webdataset.WebDataset(
+        [str(tar) for tar in case.shards.glob("train-*.tar")], resampled=True, shardshuffle=False
+    )
+    pixels = tars.map(lambda sample: np.array(Image.open(io.BytesIO(sample[split.manifest.extension]))))
+    best = rate(iter(DataLoader(pixels, BATCH, **options)))
+    default = ours("auto")
+    yield "Loading", default, "files and Pillow, RGB float32", files
+    yield "Loading", default, "webdataset and Pillow, uint8", best
+    if device.type == "cpu" and find_spec("nvidia.dali"):
+        yield "Loading, loader=dali", ours("dali"), "webdataset and Pillow, uint8", best
+    yield "Loading from the cache", ours("auto", None), "files and Pillow, RGB float32", files
+
+
+def cfx(*arguments):
+    """The seconds that a command takes, from start to exit."""
+    began = time.perf_counter()
+    subprocess.run([Path(sys.executable).with_name("cfx"), *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - began
+
+
+def codec_rate(case, encode):
+    """Decoding and encoding alone on one core, times the cores."""
+    contents = [file.read_bytes() for file in case.files[:50]]
+    return CORES * case.rate(lambda: len([encode(load_image(data, "", case.shape, "stretch")) for data in contents]))
+
+
+def packing(case):
+    extension = Manifest.read(Location.of(case.shards)).extension
+    alone = codec_rate(case, lambda image: encode_image(image, extension))
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = cfx("pack", case.folder / "files", folder, "--size", case.side)
+    yield "`cfx pack`, start-up included", case.count / seconds, "decoding and encoding alone", alone

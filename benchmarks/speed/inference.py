@@ -1,0 +1,87 @@
+"""`Explainer`, `cfx explain` and start-up. The generator is barely trained, so the search is timed as one try."""
+
+import tempfile
+from functools import partial
+
+import numpy as np
+from common import read_images
+from data import cfx, codec_rate
+
+from cfx_dist import Explainer
+from cfx_dist.data.images import encode_image
+from cfx_dist.inference.pictures import difference_png
+from cfx_dist.storage import Location
+
+
+def generator(case):
+    """A run in OUT/SIDExCHANNELS is used if it is there: put a trained one there to time real searches."""
+    run = case.out / f"{case.side}x{case.channels}"
+    if not (run / "scores.json").exists():
+        from common import train
+        from training import joint_settings
+
+        train("joint", **joint_settings(case, run, steps=4, twin_steps=1, test_images=8))
+    return run
+
+
+def explainer(case):
+    import onnxruntime
+    import torch
+
+    from cfx_dist.evaluation.baselines import LatentShift
+    from cfx_dist.inference.graph import TorchEngine
+    from cfx_dist.training.exporting import open_generator
+    from cfx_dist.training.world import World
+
+    ours = Explainer(generator(case))
+    images = read_images(case.shards, "train", 512 if torch.cuda.is_available() else max(16, 2**20 // case.side**2))
+    session = onnxruntime.InferenceSession(generator(case) / "model.onnx", providers=ours.engine.whole.get_providers())
+
+    def plain(batch):
+        feeds = {
+            "image": batch,
+            "target": np.full(len(batch), -1, np.float32),
+            "output": np.zeros(len(batch), np.int64),
+        }
+        return len(session.run(None, feeds)[0])
+
+    def flips(batch, search=False):
+        return len(ours.explain(batch, search=search).reached)
+
+    once = case.rate(partial(flips, images))
+    yield "`Explainer`, one pass", once, "`session.run`", case.rate(partial(plain, images))
+    yield (
+        "`Explainer`, batch 1",
+        case.rate(partial(flips, images[:1])),
+        "`session.run`",
+        case.rate(partial(plain, images[:1])),
+    )
+    yield "One try of the strength search", case.rate(lambda: len(ours.predict(images))), "", 0
+    shift, few = (
+        TorchEngine(LatentShift(open_generator(Location.of(generator(case)), World.single())[1], None)),
+        images[:64],
+    )
+    asked = few, np.full(len(few), np.nan), np.zeros(len(few), np.int64)
+    yield (
+        "`Explainer`, one pass",
+        once,
+        "batched Latent Shift",
+        case.rate(lambda: len(shift.propose(*asked).goal), False),
+    )
+
+
+def command(case):
+    ours, images = Explainer(generator(case)), read_images(case.shards, "train", max(16, 2**20 // case.side**2))
+    model = case.rate(lambda: len(ours.explain(images).reached))
+    edit = ours.explain(images[:1]).edits[0]
+    codecs = codec_rate(case, lambda image: (encode_image(image, "png"), difference_png(edit)))
+    with tempfile.TemporaryDirectory() as out:
+        seconds = cfx("explain", generator(case), case.folder / "files", "--out", out)
+    slower = "the model alone" if model < codecs else "decoding and encoding alone"
+    yield "`cfx explain`, start-up included", case.count / seconds, slower, min(model, codecs)
+
+
+def start_up(case):
+    yield "`cfx --help`, seconds", min(cfx("--help") for _ in range(5)), "", 0
+    with tempfile.TemporaryDirectory() as out:
+        yield "`cfx explain` of one image, seconds", cfx("explain", generator(case), case.files[0], "--out", out), "", 0

@@ -1,0 +1,102 @@
+"""The steady state of `joint`, with every loss switched on, against a small CNN."""
+
+import tempfile
+import time
+
+import numpy as np
+import torch
+from case import CORES
+from common import train
+from data import Files, cfx
+from torch.utils.data import DataLoader
+
+from cfx_dist.config.recipes import load_settings
+from cfx_dist.data.augment import to_bytes
+from cfx_dist.data.loaders import Batch
+from cfx_dist.storage import Location
+from cfx_dist.training.preflight import prepare
+from cfx_dist.training.tracking import read_history
+from cfx_dist.training.updater import Updater
+from cfx_dist.training.workbench import Workbench
+from cfx_dist.training.world import World
+
+CPU_BATCH_PIXELS = 2**20  # a CPU gains nothing from a larger batch, and a step would outlast the timing
+
+
+def classifier(case):
+    train("classifier", case.folder / "classifier", data=case.shards, steps=60, batch_size=16)
+    return case.folder / "classifier"
+
+
+def joint_settings(case, out, **changes):
+    settings = {"data": case.shards, "classifier": classifier(case), "classifier.check_accuracy": False, "out": out}
+    if case.side > 96 and not torch.cuda.is_available():
+        settings["batch_size"] = min(32, CPU_BATCH_PIXELS // case.side**2)
+    return settings | changes
+
+
+def started(case, world, **changes):
+    with tempfile.TemporaryDirectory() as out:
+        bench = Workbench(prepare(load_settings("joint", joint_settings(case, out, **changes))), world)
+        method = bench.build(bench.settings)
+        return bench, method, method.start(bench.survey)
+
+
+def step(case):
+    world = World.single()
+
+    def finished(loss, count):
+        loss.item()
+        return count
+
+    bench, method, weights = started(case, world, compile=world.device.type == "cuda")
+    size, updater = bench.settings.batch_size, Updater(method, bench.settings, world)
+    batches, repeats = bench.loader("train").endless(weights, size, 0, 0, 0), 10 if world.device.type == "cuda" else 1
+
+    def ours():
+        for _ in range(repeats):
+            with torch.no_grad():
+                inputs = method.prepare(next(batches))
+            losses = updater.update(inputs, updater.steps - 1)
+        return finished(losses["loss"], repeats * size)
+
+    ours()
+    fast = case.rate(ours)
+
+    _, plain, _ = started(case, world, precision="fp32")
+    for module in (plain, plain.classifier.network.module):
+        module.to(memory_format=torch.contiguous_format)
+    plain.classifier.mixed_precision = False
+    optimiser, final = torch.optim.AdamW(plain.parameters(), 1e-5), plain.weights(1)
+    files = iter(DataLoader(Files(case.files, "L" if case.channels == 1 else "RGB"), size, num_workers=CORES))
+
+    def baseline():
+        with torch.no_grad():
+            inputs = plain.prepare(Batch(to_bytes(next(files).to(world.device)), torch.empty(0), torch.empty(0)))
+        inputs["x"] = torch.empty(inputs["x"].shape, device=world.device).copy_(inputs["x"])
+        total = sum(final[name] * loss for name, loss in plain(inputs, ("consistency",)).items())
+        optimiser.zero_grad()
+        total.backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1)
+        optimiser.step()
+        return finished(total, size)
+
+    baseline()
+    yield f"Training, batch {size}", fast, "eager float32 with a file loader", case.rate(baseline)
+    yield "Gradients in a step, MB", sum(4 * parameter.numel() for parameter in updater.parameters) / 1e6, "", 0
+
+
+def through_ray(case):
+    rates = {}
+    for way in ("bare", "ray"):
+        with tempfile.TemporaryDirectory() as out:
+            settings = joint_settings(case, out, steps=300, twin_steps=1, test_images=8)
+            began = time.perf_counter()
+            if way == "ray":
+                cfx("train", "joint", *(f"{key}={value}" for key, value in settings.items()))
+            else:
+                train("joint", **settings)
+            steady = np.median([record["images_per_second"] for record in read_history(Location.of(out))[-7:]])
+            rates[way] = float(steady), time.perf_counter() - began
+    yield "Training through Ray Train", rates["ray"][0], "the bare loop", rates["bare"][0]
+    yield "Seconds that Ray adds to a run", rates["ray"][1] - rates["bare"][1], "", 0
