@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# uv installs no bytecode. If Python may not store any either, every Ray worker compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 
