@@ -54,7 +54,10 @@ class Lpips(nn.Module):
         with warnings.catch_warnings(action="ignore"):
             import lpips
 
-            self.metric = lpips.LPIPS(net=self.backbone, pnet_rand=True, verbose=False)
+            self.metric = lpips.LPIPS(pretrained=False, net=self.backbone, pnet_rand=True, verbose=False)
+        # The linear weights are part of the installed package, and in a format too old for torch's safe loader.
+        own = Path(lpips.__file__).parent / "weights" / "v0.1" / f"{self.backbone}.pth"
+        self.metric.load_state_dict(torch.load(own, map_location="cpu", weights_only=False), strict=False)
         # lpips keeps the layers' numbers and groups them into slices.
         names = self.metric.net.state_dict()
         self.metric.net.load_state_dict({name: weights[f"features.{name.partition('.')[2]}"] for name in names})
