@@ -11,7 +11,13 @@ SplitName = Literal["train", "val", "test"]
 
 class EvaluateSettings(Settings):
     baselines: Names = Field(default_factory=list)
-    """Also score these: pixel-attack, swap, latent-shift, or all."""
+    """Also score these: pixel-attack, swap, latent-shift, or all three; and prototypes, which is slow."""
+    autoencoder: str | None = None
+    """The plain or supervised autoencoder's run that guides `prototypes`. Default: the first run's autoencoder."""
+    search_seconds: PositiveFloat = 60
+    """The most time that `prototypes` may spend on 64 images."""
+    realism_autoencoder: str | None = None
+    """An autoencoder's run, for the realism score of Guyomard et al."""
     data: str | None = None
     """Other packed data to score on. Default: the first run's own."""
     split: SplitName = "test"
@@ -44,7 +50,9 @@ class ExplainSettings(Settings):
     classifier: str | None = None
     """`module:function`, for a file that does not contain its classifier."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where ONNX Runtime computes."""
+    """Where ONNX Runtime, or the prototype search, computes."""
+    search_seconds: PositiveFloat | None = None
+    """For a `prototype-search` run: the most time for one batch of images. Default: the run's own."""
     workers: PositiveInt | None = None
     """Ray Data actors. Default: none outside a cluster, and on one, an actor for each GPU or each CPU."""
 

@@ -82,7 +82,7 @@ class RunSettings(Settings):
         return {"steps": 1000, "batch_size": 64, "learning_rate": 2e-3, "augment": data.side > 40}
 
     def first_stage(self) -> "type[RunSettings] | None":
-        """The settings of the frozen autoencoder that the method needs: `autoencoder` names a run, or one is trained."""
+        """The settings of the frozen autoencoder that the method needs, unless `autoencoder` names a run."""
         return None
 
     def resolved(self, data: DataFacts) -> Self:

@@ -18,6 +18,8 @@ class ThesisSchedule(RunSettings):
     EPOCHS: ClassVar[dict[str, tuple[int, int]]]
     """The most epochs and the patience, for each kind of data that the system takes."""
 
+    schedule: Literal["cosine", "constant"] = "constant"
+    """How the rate changes after its warm-up. The noise of a constant one drives the condition out of the latent."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "fp32"
     """`auto` is bf16 where the device has it: faster, but too coarse for a consistency R² of 0.9999."""
 
@@ -26,7 +28,7 @@ class ThesisSchedule(RunSettings):
         if kind not in self.EPOCHS:
             raise UserError(f"data holds vectors, and `{self.method}` needs images. Use thesis/cae instead.")
         epochs, patience = self.EPOCHS[kind]
-        batch_size = self.batch_size or (32 if data.side else 64)
+        batch_size = self.batch_size or 32
         epoch = math.ceil(data.count / batch_size)
         return super().defaults(data) | {
             "steps": max(epochs * epoch, LEAST_STEPS),

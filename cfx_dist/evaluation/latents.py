@@ -15,7 +15,9 @@ def _centred(values: np.ndarray) -> np.ndarray:
 
 def latent_correlation(latents: np.ndarray, conditions: np.ndarray) -> float:
     """3.2.2: the squared correlation of each latent variable with each of `conditions` [N, E], averaged."""
-    first, second = (part / np.linalg.norm(part, axis=0).clip(min=1e-30) for part in map(_centred, (latents, conditions)))
+    first, second = (
+        part / np.linalg.norm(part, axis=0).clip(min=1e-30) for part in map(_centred, (latents, conditions))
+    )
     return float(np.square(first.T @ second).mean())
 
 
@@ -32,7 +34,7 @@ def mean_canonical_correlation(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def importances(codes: Sequence[np.ndarray], factors: np.ndarray) -> np.ndarray:
-    """How much a random forest relies on each group of variables in `codes`, for each of `factors` [N, F]: [groups, F]."""
+    """[groups, F]: how much a random forest relies on each group in `codes`, for each of `factors` [N, F]."""
     from sklearn.ensemble import RandomForestRegressor
 
     forests = [RandomForestRegressor(10, random_state=0).fit(np.hstack(codes), factor) for factor in factors.T]

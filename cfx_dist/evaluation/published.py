@@ -1,13 +1,18 @@
 """The two papers' scores, by their own definitions. They stand in `scores.json` under `thesis` and `slides`."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cfx_dist.config.classifier import Outputs
 from cfx_dist.evaluation import latents, metrics
+from cfx_dist.evaluation.evidence import Evidence
 from cfx_dist.inference.engine import pick
+from cfx_dist.inference.graph import TorchEngine
+from cfx_dist.inference.search import Result
 from cfx_dist.methods.base import Generator
 
 Readings = dict[str, np.ndarray]
@@ -38,9 +43,10 @@ def thesis_scores(generator: Generator, train: Iterable[Tensor], test: Iterable[
     }
 
 
-def gain(before: np.ndarray, after: np.ndarray, answer: np.ndarray) -> np.ndarray:
-    """How much likelier each counterfactual's class `answer` [N] has become, from probabilities [N, classes]."""
-    return pick(after, answer) - pick(before, answer)
+def gain(outputs: Outputs, result: Result) -> np.ndarray:
+    """For each image: how much likelier the answer that it was sent to has become."""
+    rises = (result.wanted == 1) | (outputs.kind == "softmax")
+    return np.nan_to_num(pick(result.after - result.before, result.output)) * np.where(rises, 1, -1)
 
 
 def actionability(images: np.ndarray, counterfactuals: np.ndarray) -> np.ndarray:
@@ -53,5 +59,19 @@ def realism(autoencoder: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return (autoencoder(x) - x).square().flatten(1).sum(1)
 
 
-def spread(values: np.ndarray) -> dict[str, float | None]:
-    return {"mean": float(values.mean()), "std": float(values.std())} if len(values) else {"mean": None, "std": None}
+def slides_values(
+    engine: TorchEngine, images: np.ndarray, result: Result, autoencoder: Callable[[Tensor], Tensor] | None
+) -> dict[str, np.ndarray]:
+    """The slides' metrics for each image that flipped. Realism needs an `autoencoder` that no method has used."""
+    values = {"actionability": actionability(images, result.counterfactuals)}
+    if engine.outputs.kind != "regression":
+        values["gain"] = gain(engine.outputs, result)
+    if autoencoder is not None:
+        for name, shown in (("realism", result.counterfactuals), ("realism_of_real", images)):
+            values[name] = engine.run(partial(realism, autoencoder), shown)
+    return {name: each[result.reached] for name, each in values.items()}
+
+
+def slides_scores(evidence: Evidence, autoencoder: Callable[[Tensor], Tensor] | None) -> dict[str, dict[str, float]]:
+    values = slides_values(evidence.engine, evidence.images, evidence.result, autoencoder)
+    return {name: {"mean": float(each.mean()), "std": float(each.std())} for name, each in values.items() if len(each)}

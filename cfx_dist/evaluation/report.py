@@ -10,12 +10,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from cfx_dist.config.recipes import flatten
 from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.data.images import encode_image
-from cfx_dist.evaluation import figures
+from cfx_dist.evaluation import figures, paper_figures
 from cfx_dist.evaluation.evidence import Evidence
 from cfx_dist.evaluation.scores import Scores
-from cfx_dist.evaluation.summary import COMPARED, MEASURES
+from cfx_dist.evaluation.summary import COMPARED, MEASURES, published_rows
 from cfx_dist.inference.engine import pick, to_value
-from cfx_dist.inference.pictures import difference_map
+from cfx_dist.inference.pictures import difference_map, sheet
 from cfx_dist.storage import Location
 
 EXAMPLES, FAILURES, SLIDERS = 6, 4, 4
@@ -29,16 +29,23 @@ def write_report(
     settings: GeneratorSettings,
     history: Sequence[Mapping[str, float]],
     comparison: Mapping[str, Scores] | None = None,
+    planes: Mapping[str, bytes | None] | None = None,
 ) -> None:
+    """`planes` are the latent plots of the methods in `comparison`."""
     environment = Environment(loader=PackageLoader("cfx_dist.evaluation"), autoescape=True, undefined=StrictUndefined)
     sections = [
-        _section(own, found, settings.report_images) for own, found in zip(scores["outputs"], evidence, strict=True)
+        _section(own, found, settings.report_images, "thesis" in scores)
+        for own, found in zip(scores["outputs"], evidence, strict=True)
     ]
     shown = {
         key: value
         for key, value in flatten(settings.model_dump(exclude_none=True)).items()
         if key not in RunSettings.OPERATIONAL and not (isinstance(value, str) and "/" in value)
     }
+    if not settings.report_images:
+        planes = {}
+    elif planes is None:
+        planes = {"": paper_figures.latent_plane(evidence[0])}
     page = environment.get_template("report.html").render(
         scores=scores,
         sections=sections,
@@ -46,6 +53,8 @@ def write_report(
         compared=COMPARED,
         comparison=comparison if comparison and len(comparison) > 1 else None,
         curves=[(name, _inline(png)) for name, png in figures.training_curves(history)],
+        planes={name: _inline(png) for name, png in planes.items() if png},
+        published=published_rows(comparison or {"": scores}),
         settings=shown,
         student=not evidence[0].engine.generator.classifier.network.differentiable,
     )
@@ -60,13 +69,16 @@ def _picture(image: np.ndarray) -> str:
     return _inline(encode_image(image, "png"))
 
 
-def _section(scores: Scores, evidence: Evidence, with_images: bool) -> dict[str, Any]:
+def _section(scores: Scores, evidence: Evidence, with_images: bool, of_thesis: bool) -> dict[str, Any]:
     graded = evidence.graded
     section = {
         "scores": scores,
         "chart": _inline(figures.target_against_achieved(graded.wanted, graded.one_pass, graded.searched)),
         "pictures": with_images and evidence.images.ndim == 4,
     }
+    if with_images and evidence.images.ndim == 2:
+        rows = _in_turn(evidence, np.ones_like(evidence.confirmed), SLIDERS)
+        section["densities"] = [_inline(paper_figures.density_traversal(evidence, row)) for row in rows]
     if not section["pictures"]:
         return section
     # One colour scale for the whole section, so that its maps can be compared.
@@ -77,6 +89,7 @@ def _section(scores: Scores, evidence: Evidence, with_images: bool) -> dict[str,
             _slider(evidence, row, full) for row in _in_turn(evidence, np.ones_like(evidence.confirmed), SLIDERS)
         ],
         "means": [_mean(evidence, source) for source in evidence.sides if (evidence.source == source).any()],
+        "extremes": _extremes(evidence) if of_thesis else None,
         "successes": [_example(evidence, row, full) for row in _in_turn(evidence, evidence.confirmed, EXAMPLES)],
         "failures": [_example(evidence, row, full) for row in _in_turn(evidence, ~evidence.confirmed, FAILURES)],
         "failure_count": int((~evidence.confirmed).sum()),
@@ -130,6 +143,10 @@ def _slider(evidence: Evidence, row: int, full: float) -> dict[str, Any]:
     ]
     start = len(STOPS) - 1 if evidence.first.goal[row] > 0 else 0
     return _example(evidence, row, full) | {"frames": frames, "start": start}
+
+
+def _extremes(evidence: Evidence) -> str:
+    return _picture(sheet([paper_figures.extremes(evidence.engine, evidence.images, evidence.result.output)]))
 
 
 def _mean(evidence: Evidence, source: int) -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cfx_dist.evaluation import metrics
+from cfx_dist.evaluation import metrics, published
 from cfx_dist.evaluation.evidence import Evidence
 from cfx_dist.evaluation.perception import Perception, UnavailableError
 from cfx_dist.evaluation.verdict import VERDICTS, Circumstances, judge
@@ -13,6 +13,7 @@ from cfx_dist.inference.engine import apply_edit, pick, sigmoid
 
 FORMAT_VERSION = 1
 COSTLY_IMAGES = 128
+FOR_IMAGES = "it is defined for images, and the data is vectors"
 
 Scores = dict[str, Any]
 
@@ -43,7 +44,7 @@ def flip_scores(evidence: Evidence) -> Scores:
         "confirmed_interval": [worse["low"], worse["high"]],
         "mean_edit": float(change.mean()),
         "l1": float(change.mean() * change[0].size),
-        "edit_area": float((change.max(-1) > metrics.VISIBLE).mean()),
+        "edit_area": float((change.max(-1) > metrics.VISIBLE).mean()) if change.ndim == 4 else None,
         "distance_to_real": _distance_to_real(evidence),
         "directions": directions,
     }
@@ -69,17 +70,16 @@ def full_scores(evidence: Evidence, perception: Perception, circumstances: Circu
         "realism_of_real": lambda: _realism(evidence, perception, images, evidence.source),
         "reconstruction_agreement": lambda: _reconstruction_agreement(evidence),
     }
-    missing = {}
+    missing = {"edit_area": FOR_IMAGES} if images.ndim == 2 else {}
     for name, compute in optional.items():
         try:
             if images.ndim == 2:
-                raise UnavailableError("it is defined for images, and the data is vectors")
+                raise UnavailableError(FOR_IMAGES)
             scores[name] = compute()
         except UnavailableError as reason:
             scores[name], missing[name] = None, str(reason)
     if outputs.kind != "regression":
-        moved = result.after - result.before
-        scores["gain"] = float(np.nan_to_num(pick(moved, result.output) * np.where(_rises(evidence), 1, -1)).mean())
+        scores["gain"] = float(published.gain(outputs, result).mean())
     if outputs.kind != "softmax" and len(outputs.names) > 1:
         drift = np.nan_to_num(np.abs(result.after - result.before), nan=1).mean(0).tolist()
         scores["drift"] = {name: drift[k] for k, name in enumerate(outputs.names) if k != evidence.subject}
@@ -90,10 +90,6 @@ def summarise(per_output: Sequence[Scores]) -> Scores:
     """The whole of `scores.json`. Its top level is the output that did worst."""
     worst = min(per_output, key=lambda scores: (VERDICTS.index(scores["verdict"]), scores["confirmed_flip_rate"]))
     return {"format_version": FORMAT_VERSION, **worst, "outputs": list(per_output)}
-
-
-def _rises(evidence: Evidence) -> np.ndarray:
-    return (evidence.wanted == 1) | (evidence.outputs.kind == "softmax")
 
 
 def _distance_to_real(evidence: Evidence) -> float | None:

@@ -43,6 +43,18 @@ HEADLINES = [
 ]
 
 
+def published_rows(table: Mapping[str, Mapping[str, Any]]) -> dict[str, list[str]]:
+    """The papers' own scores: a row for each, with a cell for each method of `table`."""
+    rows: dict[str, list[str]] = {}
+    for column, scores in enumerate(table.values()):
+        for paper, source in (("thesis", "Martinsson"), ("slides", "Guyomard et al.")):
+            for key, value in scores.get(paper, {}).items():
+                title = f"{key.replace('_', ' ').replace('r2', 'R²')} ({source})"
+                cell = f"{value['mean']:.3g} ± {value['std']:.2g}" if isinstance(value, dict) else f"{value:.6g}"
+                rows.setdefault(title[0].upper() + title[1:], [""] * len(table))[column] = cell
+    return rows
+
+
 def describe(scores: Mapping[str, Any]) -> str:
     """What a finished run prints."""
     if "verdict" not in scores:

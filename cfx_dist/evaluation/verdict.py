@@ -39,6 +39,8 @@ def _decide(scores: dict[str, Any], circumstances: Circumstances) -> tuple[str, 
     sizing = f"The edits are {size:.0%} as large as swapping in another real image"
     if "follow_weight" in (circumstances.settings or {}):
         realistic = _more_data(circumstances) or f"Try {_scaled(circumstances, 2, 'follow_weight', 'steps')}."
+    elif scores.get("edit_area", 0) is None:  # vectors, which `joint` does not take
+        realistic = f"Try {_scaled(circumstances, 2, 'reconstruction_weight', 'steps')}."
     else:
         realistic = "Train the `joint` recipe, whose edits have to follow how real images differ."
     if flips >= ADVERSARIAL_FLIPS and confirmed < ADVERSARIAL_CONFIRMED:

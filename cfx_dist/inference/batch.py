@@ -37,7 +37,8 @@ def as_text(value: str) -> str:
 class ChunkExplainer:
     def __init__(self, model: Location, out: Location, options: ExplainSettings, threads: int = 0) -> None:
         function = import_classifier(options.classifier) if options.classifier else None
-        self.explainer, self.out, self.options = Explainer(model, function, options.device, threads), out, options
+        self.explainer = Explainer(model, function, options.device, threads, options.search_seconds)
+        self.out, self.options = out, options
         self.card, self.outputs = self.explainer.card, self.explainer.outputs
         self.targets = [self._parsed(target) for target in options.target]
         blank = np.zeros((1, *self.card.shape), np.uint8 if len(self.card.shape) == 3 else np.float32)
@@ -80,9 +81,8 @@ class ChunkExplainer:
         frames: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in names]
         for text, target in zip(self.options.target, self.targets, strict=True):
             asked, moved, accepted = self.explainer.request(images, target, self.options.output)
-            result = refine(
-                self.explainer.engine, images, accepted, self.explainer.engine.propose(images, asked, moved)
-            )
+            first = self.explainer.engine.propose(images, asked, moved)
+            result, late = refine(self.explainer.engine, images, accepted, first), first.out_of_time()
             shown = list(zip(result.counterfactuals, result.edits, strict=True))
             if self.options.full_resolution and images.ndim == 4:
                 shown = self._on_originals(originals, result, accepted)
@@ -96,7 +96,8 @@ class ChunkExplainer:
                         "target": as_text(text) if isinstance(target, str) else text,
                         "before": f"{before[n]:.6g}",
                         "after": f"{after[n]:.6g}",
-                        "status": "reached" if result.reached[n] else "not reached",
+                        "status": "reached" if result.reached[n] else "out of time" if late[n] else "not reached",
+                        "problem": "The search was cut short by its time limit." if late[n] else "",
                         "strength": f"{result.strength[n]:.3g}",
                         "mean_edit": f"{np.abs(result.edits[n]).mean():.4g}",
                         "picture": self._write(name + suffix, *shown[n], reached=result.reached[n]),

@@ -65,7 +65,9 @@ def engine_for(generator: Generator) -> TorchEngine:
     return SearchEngine(generator) if generator.searches else TorchEngine(generator)
 
 
-def save_search(file: Location, search: Generator, settings: SearchSettings, card: Card, fingerprint: str | None) -> None:
+def save_search(
+    file: Location, search: Generator, settings: SearchSettings, card: Card, fingerprint: str | None
+) -> None:
     """All that `StoredSearch` needs, apart from the classifier, which `settings` name and `fingerprint` identifies."""
     header = {"settings": settings.model_dump(), "card": card.model_dump(), "classifier": fingerprint}
     save_tensors(file, search.state_dict(), header)
@@ -86,7 +88,9 @@ class StoredSearch(SearchEngine):
         sample = Batch(noise.to(place), torch.empty(8, 0), torch.arange(8))
         classifier = load_classifier(settings.classifier, manifest, sample, outputs=self.card.outputs)
         if header["classifier"] not in (None, classifier.network.fingerprint):
-            raise UserError(f"{settings.classifier.path} is no longer the classifier of {file}. Train the search again.")
+            raise UserError(
+                f"{settings.classifier.path} is no longer the classifier of {file}. Train the search again."
+            )
         search = PrototypeSearch(settings, Task(shape, classifier=classifier))
         search.load_state_dict(tensors)
         super().__init__(search.to(place, memory_format=torch.channels_last).eval())  # type: ignore[call-overload]

@@ -54,9 +54,9 @@ class Conditional(Generator):
         return {"x": x, "y0": self.condition(t0), "y1": self.condition(self._ask(t0, turn, share)[0])}
 
     def _ask(self, t0: Tensor, turn: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-        """Uniform draws `turn` and `share` [N] choose an output and its new answer. Returns log-odds, and the output."""
+        """Log-odds to ask for, and their output, as chosen by the uniform draws `turn` and `share` [N]."""
         output = self.targets.explained[(turn * self.conditions).long()]
-        goal = pick(self.classifier.readout.from_value(torch.lerp(*self.bounds, share[:, None])), output)
+        goal = pick(self.classifier.readout.from_value(self.bounds[0].lerp(self.bounds[1], share[:, None])), output)
         if self.targets.softmax:
             return self.targets.towards(t0, output, goal), output
         return torch.where(self.targets.chosen(output), goal[:, None], t0), output

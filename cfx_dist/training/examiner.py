@@ -12,16 +12,19 @@ from cfx_dist.data.loaders import Loader
 from cfx_dist.errors import UserError
 from cfx_dist.evaluation.evidence import Evidence, subjects
 from cfx_dist.evaluation.perception import Perception
+from cfx_dist.evaluation.published import slides_scores, thesis_scores
 from cfx_dist.evaluation.scores import Scores, flip_scores, full_scores, summarise
 from cfx_dist.evaluation.verdict import Circumstances
 from cfx_dist.inference.engine import side
 from cfx_dist.inference.searching import engine_for
 from cfx_dist.methods.base import Generator
 from cfx_dist.methods.targets import sampling_weights
+from cfx_dist.training.stages import images_of
 from cfx_dist.training.workbench import PASS_BATCH, Workbench
 
 CANDIDATES_PER_IMAGE = 10
 MLP_MUST_AGREE = 0.85
+MOST_READ = 10_000
 
 
 class Examiner:
@@ -30,6 +33,7 @@ class Examiner:
         self.bench, self.settings, self.classifier, self.held_out = bench, bench.settings, bench.classifier, held_out
         self.twin_seed = self.settings.seed + twin_seed
         self.perception = Perception(bench.world.device, download)
+        self.realism_autoencoder: nn.Module | None = None
 
     @cached_property
     def images(self) -> np.ndarray:
@@ -86,4 +90,8 @@ class Examiner:
             len(self.bench.loader("train").split), settings.model_dump() if settings else None
         )
         summary = summarise([full_scores(each, self.perception, circumstances) for each in evidence])
+        summary["slides"] = slides_scores(evidence[0], self.realism_autoencoder)
+        splits = (images_of(loader, MOST_READ) for loader in (self.bench.loader("train"), self.held_out))
+        if thesis := thesis_scores(evidence[0].engine.generator, *splits):
+            summary["thesis"] = thesis
         return summary | {"split": self.held_out.split.name, "twins": list(self.twins)}

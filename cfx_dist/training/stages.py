@@ -17,7 +17,7 @@ from cfx_dist.errors import UserError
 from cfx_dist.methods.base import Method, Task
 from cfx_dist.methods.registry import build_method
 from cfx_dist.storage import Location
-from cfx_dist.training.workbench import PASS_BATCH
+from cfx_dist.training.workbench import PASS_BATCH, Workbench
 
 
 def load_autoencoder(into: nn.Module, run: Location) -> None:
@@ -31,8 +31,9 @@ def load_autoencoder(into: nn.Module, run: Location) -> None:
         ) from None
 
 
-def open_autoencoder(run: Location, shape: list[int], device: torch.device, option: str) -> nn.Module:
+def open_autoencoder(address: str, bench: Workbench, option: str) -> nn.Module:
     """The autoencoder of a run that needs no classifier, frozen. `option` is what the user called it."""
+    run, shape = Location.of(address), list(bench.task.shape)
     _, header = load_model(run)
     stored = header["settings"]
     # A classifier's autoencoder is built as the one that it started from, so that its labels are not needed.
@@ -45,14 +46,14 @@ def open_autoencoder(run: Location, shape: list[int], device: torch.device, opti
             f"{option} {run} is a run of `{settings.method}` on {header['shape']}. Give an autoencoder's run, such as "
             f"`plain-autoencoder` or `supervised-autoencoder`, on {shape}."
         )
-    autoencoder = build_method(settings, Task(shape, fresh=False), device).get_submodule("autoencoder")
+    autoencoder = build_method(settings, Task(shape, fresh=False), bench.world.device).get_submodule("autoencoder")
     load_autoencoder(autoencoder, run)
     return autoencoder.eval().requires_grad_(False)
 
 
-def images_of(loader: Loader) -> Iterator[Tensor]:
-    """A whole split as float images, which are read only when asked for."""
-    for batch in loader.read(np.arange(len(loader.split)), PASS_BATCH):
+def images_of(loader: Loader, most: int | None = None) -> Iterator[Tensor]:
+    """A split as batches of float images, which are read only when asked for."""
+    for batch in loader.read(np.arange(len(loader.split))[:most], PASS_BATCH):
         yield to_float(batch.images)
 
 

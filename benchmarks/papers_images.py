@@ -1,0 +1,182 @@
+"""The thesis' tables 4.1, 4.2, 4.3 and 5.1 as one, with the default method beside them, and a sheet of pictures.
+
+python benchmarks/papers_images.py --data SHARDS --work DIR [--classifier RUN] [--default RUN] [--steps 1000]
+
+SHARDS hold images with a yes-or-no finding. `thesis/classifier` and a `joint` run are trained unless they are named.
+"""
+
+import argparse
+import io
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from common import hardware, print_header, print_row, quietly, train
+from papers_common import Pieces, trained
+
+from cfx_dist.config.recipes import load_settings
+from cfx_dist.evaluation.figures import chart
+from cfx_dist.evaluation.paper_figures import extremes
+from cfx_dist.evaluation.published import thesis_scores
+from cfx_dist.evaluation.scores import flip_scores
+from cfx_dist.evaluation.verdict import Circumstances, judge
+from cfx_dist.inference.pictures import rgb
+from cfx_dist.storage import Location
+from cfx_dist.training.examiner import Examiner
+from cfx_dist.training.exporting import open_generator
+from cfx_dist.training.preflight import prepare
+from cfx_dist.training.run import measure
+from cfx_dist.training.stages import images_of
+from cfx_dist.training.tracking import read_history
+from cfx_dist.training.workbench import Workbench
+from cfx_dist.training.world import World
+
+# Each row's recipe, its further settings, and the thesis' consistency R² on CheXpert.
+SYSTEMS = {
+    "cae-plain": ("thesis/cae-plain", {}, "-1.407"),
+    "cae": ("thesis/cae", {}, "0.993"),
+    "cae-weighted-0.67": ("thesis/cae-weighted", {}, "0.997"),
+    "cae-weighted-0.33": ("thesis/cae-weighted", {"reconstruction_weight": 0.67, "consistency_weight": 0.33}, "0.993"),
+    "cae-perceptual": ("thesis/cae-perceptual", {}, "0.990"),
+    "latent-cae": ("thesis/latent-cae", {}, "0.842"),
+    "latent-residual": ("thesis/latent-residual", {}, "0.799"),
+    "joint": ("thesis/joint", {}, "0.990"),
+    "image-residual": ("thesis/image-residual", {}, "-0.179"),
+    "default": ("joint", {}, None),
+}
+PANELS = ("Image", "Asked for 0", "Asked for 1", "Difference", "Mean difference", "Image, to 0", "Image, to 1")
+
+
+class Study:
+    def __init__(self, options):
+        self.options, self.work = options, options.work
+        self.common = {"data": options.data, "steps": options.steps}
+        self.run, self.examiner = cache(self._run), cache(self._examiner)
+
+    def _run(self, name):
+        frozen = {"autoencoder": self.folder("autoencoder")} if name == "latent-classifier" else {}
+        return trained(f"thesis/{name}", self.work / name, **self.common, **frozen)
+
+    def folder(self, name):
+        if name == "classifier" and self.options.classifier:
+            return self.options.classifier
+        return self.run(name)[0].settings.out
+
+    def _examiner(self, classifier):
+        """One pair of twins for each classifier: those that a `joint` run would train."""
+        values = {"data": self.options.data, "classifier": self.folder(classifier)}
+        settings = prepare(load_settings("joint", values | {"out": self.work / f"twins-of-{classifier}"}))
+        bench = Workbench(settings, World.single())
+        return Examiner(bench, bench.loader("test"))
+
+    def generator(self, name, classifier):
+        recipe, own, _ = SYSTEMS[name]
+        own = own | {"classifier": self.folder(classifier)}
+        if name == "default":
+            run = self.options.default or self.work / name
+            if not self.options.default:
+                train(recipe, run, data=self.options.data, **own)
+            return open_generator(Location.of(run), World.single())
+        if name == "image-residual":
+            own["autoencoder"] = self.folder("autoencoder")
+        if name == "cae-perceptual":
+            own |= {"lpips_weights": self.options.lpips_weights, "perceptual_images": self.options.perceptual_images}
+        return trained(recipe, self.work / name, **self.common, **own)
+
+    def row(self, name):
+        classifier = "latent-classifier" if name.startswith("latent") else "classifier"
+        with quietly():
+            (bench, generator), examiner = self.generator(name, classifier), self.examiner(classifier)
+            (evidence,) = examiner.evidence(generator)
+        scores = flip_scores(evidence)
+        scores |= judge(scores, Circumstances(len(bench.loader("train").split)))
+        scores |= thesis_scores(generator, *(images_of(bench.loader(split)) for split in ("train", "test")))
+        scores["steps"] = read_history(Location.of(bench.settings.out))[-1]["step"]
+        scores["pictures"] = [rgb(each) for each in extremes(evidence.engine, evidence.images, evidence.output)]
+        if name != "default":
+            generator.keep_detail = True
+            (evidence,) = examiner.evidence(generator)
+            scores["keeping_detail"] = flip_scores(evidence)
+        if classifier == "latent-classifier":
+            with quietly():
+                original = self.examiner("classifier").classifier
+            sides = [
+                evidence.side(evidence.engine.run(original, x))
+                for x in (evidence.images, evidence.result.counterfactuals)
+            ]
+            agree = sides[0] == evidence.source
+            scores["original"] = {"agrees": agree.mean(), "follows": (sides[1] == evidence.wanted)[agree].mean()}
+        return scores
+
+    def quality(self, name):
+        return measure(*self.run(name), "test")
+
+
+def draw_sheet(rows, file):
+    with chart(stream := io.BytesIO(), 7.6, 0.3 + 0.9 * len(rows)) as figure:
+        grid = figure.subplots(len(rows), len(PANELS), squeeze=False)
+        for line, (name, scores) in zip(grid, rows.items(), strict=True):
+            for axes, picture in zip(line, scores["pictures"], strict=True):
+                axes.imshow(np.array(picture, np.uint8), interpolation="nearest")
+                axes.set(xticks=[], yticks=[], frame_on=False)
+            line[0].set_ylabel(f"{name}\n{scores['verdict']}", rotation=0, ha="right", va="center", fontsize=8)
+        for axes, title in zip(grid[0], PANELS, strict=True):
+            axes.set_title(title, fontsize=8)
+    file.write_bytes(stream.getvalue())
+
+
+def print_tables(rows):
+    print_header("", "Steps", "Verdict", "Flipped", "Confirmed", "Mean edit", "Flipped, confirmed with `keep_detail`")
+    for name, scores in rows.items():
+        kept = scores.get("keeping_detail")
+        flips = (scores[key] for key in ("steps", "verdict", "flip_rate", "confirmed_flip_rate", "mean_edit"))
+        print_row(name, *flips, f"{kept['flip_rate']:.2f}, {kept['confirmed_flip_rate']:.2f}" if kept else "")
+    print()
+    print_header(
+        "",
+        "Reconstruction loss",
+        "Latent reconstruction loss",
+        "Consistency R² (thesis)",
+        "Latent-conditional correlation",
+        "Conditional accuracy",
+    )
+    for name, scores in rows.items():
+        if published := SYSTEMS[name][2]:
+            losses = (
+                f"{scores[key]:.2e}" if key in scores else ""
+                for key in ("reconstruction_loss", "latent_reconstruction_loss")
+            )
+            latent = scores["latent_conditional_correlation"], scores["conditional_accuracy"]
+            print_row(name, *losses, f"{scores['consistency_r2']:.3f} ({published})", *latent)
+    for name, scores in rows.items():
+        if original := scores.get("original"):
+            print(
+                f"\n{name}: its classifier agrees with the original on {original['agrees']:.0%} of the images. "
+                f"Of those, with `keep_detail`, the original flips for {original['follows']:.0%}."
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--classifier")
+    parser.add_argument("--default")
+    parser.add_argument("--steps", type=int, help="the most for each thesis recipe; default: as published")
+    parser.add_argument("--lpips-weights")
+    parser.add_argument("--perceptual-images", type=int)
+    parser.add_argument("--rows", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--seconds", type=float, help="begin no further row after this long")
+    options = parser.parse_args()
+    pieces, study = Pieces(options.work, options.seconds), Study(options)
+    rows = {name: pieces.get(name, study.row, name) for name in options.rows}
+    for name in ("classifier", "autoencoder", "latent-classifier"):
+        print(f"thesis/{name}:", pieces.get(f"quality-{name}", study.quality, name))
+    print(f"\n{next(iter(rows.values()))['images']:,} test images, on {hardware()}.\n")
+    print_tables(rows)
+    draw_sheet(rows, options.work / "sheet.png")
+    print(f"\nPictures: {options.work / 'sheet.png'}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""The slides' table: the prototype search with a plain and with a supervised autoencoder, beside the default method.
+
+python benchmarks/papers_mnist.py --data MNIST --work DIR [--classifier RUN] [--default RUN] [--images 1000]
+
+MNIST is packed data. A classifier and a `joint` run against it are trained unless they are named.
+"""
+
+import argparse
+import time
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from common import hardware, print_header, print_row, read_images, train
+from papers_common import Pieces, trained, with_spread
+
+from cfx_dist.evaluation.published import slides_values
+from cfx_dist.inference.search import refine
+from cfx_dist.inference.searching import engine_for
+from cfx_dist.storage import Location
+from cfx_dist.training.exporting import open_generator
+from cfx_dist.training.run import measure
+from cfx_dist.training.world import World
+
+PIECE = 100  # images
+PUBLISHED = {  # gain, realism, actionability
+    "plain": ("0.552 ± 0.106", "0.253 ± 0.010", "26.2 ± 13.8"),
+    "supervised": ("0.839 ± 0.160", "0.249 ± 0.012", "38.4 ± 18.5"),
+}
+ROWS = ("plain", "supervised", "default", "supervised-guide")
+
+
+class Table:
+    """`supervised-guide` is the supervised autoencoder with the separate classifier, to tell their effects apart."""
+
+    def __init__(self, options):
+        self.options, self.work = options, options.work
+        self.images = read_images(options.data, "test", options.images)
+        self.run, self.engine = cache(self._run), cache(self._engine)
+
+    def _run(self, name):
+        recipes = {"classifier": "classifier", "supervised": "supervised-autoencoder"}
+        own = {"data": self.options.data, "steps": self.options.steps, "seed": int(name == "judge")}
+        bench, method = trained(recipes.get(name, "plain-autoencoder"), self.work / name, **own)
+        return bench, method
+
+    def folder(self, name):
+        if name == "classifier" and self.options.classifier:
+            return self.options.classifier
+        return self.run(name)[0].settings.out
+
+    def _engine(self, row):
+        inputs = {"data": self.options.data, "classifier": self.folder(row if row == "supervised" else "classifier")}
+        if row == "default":
+            run = self.options.default or self.work / "joint"
+            if not self.options.default:
+                train("joint", run, **inputs)
+            return engine_for(open_generator(Location.of(run), World.single())[1])
+        inputs |= {"autoencoder": self.folder(row.partition("-")[0]), "search_rounds": self.options.rounds}
+        out = self.work / f"search-{row}-{self.options.rounds}"
+        return engine_for(trained("prototype-search", out, batch_size=PIECE, **inputs)[1])
+
+    def piece(self, row, start):
+        engine, images = self.engine(row), self.images[start : start + PIECE]
+        flip, began = np.full(len(images), np.nan, np.float32), time.monotonic()
+        first = engine.propose(images, flip, np.zeros(len(images), int))
+        # The searches stand as published, without the strength search that the default method has.
+        result = refine(engine, images, flip, first, **({} if row == "default" else {"tries": 1}))
+        seconds = time.monotonic() - began
+        values = slides_values(engine, images, result, self.run("judge")[1].autoencoder)
+        return values | {
+            "flipped": result.reached,
+            "seconds": [seconds / len(images)],
+            "shown": result.counterfactuals[:16],
+        }
+
+    def quality(self, name):
+        return measure(*self.run(name), "test")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--classifier")
+    parser.add_argument("--default")
+    parser.add_argument("--images", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=1000, help="of each autoencoder")
+    parser.add_argument("--rounds", type=int, default=2, help="of the search")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS[:3])
+    parser.add_argument("--seconds", type=float, help="begin no further piece after this long")
+    options = parser.parse_args()
+    pieces, table, rows = Pieces(options.work, options.seconds), Table(options), {}
+    for name in ("plain", "supervised", "judge"):
+        print(f"The {name} autoencoder:", pieces.get(f"quality-{name}", table.quality, name))
+    for row in options.rows:
+        name = row if row == "default" else f"{row}-{options.rounds}"
+        parts = [pieces.get(f"{name}-{at}", table.piece, row, at) for at in range(0, len(table.images), PIECE)]
+        rows[row] = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+
+    print(f"\n{len(table.images):,} test images, on {hardware()}. The slides' figures are in brackets.\n")
+    print_header("", "Flipped", "Gain", "Realism", "Actionability", "Realism of the originals", "Seconds an image")
+    for row, values in rows.items():
+        ours = [
+            with_spread(values[key], style)
+            for key, style in (("gain", ".3f"), ("realism", ".2f"), ("actionability", ".1f"))
+        ]
+        cells = (
+            [f"{own} ({theirs})" for own, theirs in zip(ours, PUBLISHED[row], strict=True)]
+            if row in PUBLISHED
+            else ours
+        )
+        real = with_spread(values["realism_of_real"], ".2f")
+        print_row(row, values["flipped"].mean(), *cells, real, f"{values['seconds'].mean():.2g}")
+
+
+if __name__ == "__main__":
+    main()
