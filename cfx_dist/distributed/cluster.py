@@ -19,7 +19,12 @@ from cfx_dist.errors import UserError
 OBJECT_STORE_BYTES = 200_000_000  # images never pass through it
 CONNECT_SECONDS = 10
 
-_QUIET = {"TORCH_CPP_LOG_LEVEL": "ERROR", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5", "ORT_DISABLE_TELEMETRY": "1"}
+_QUIET = {
+    "RAY_BACKEND_LOG_LEVEL": "fatal",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
 _LOOPBACK = "lo" if platform == "linux" else "lo0"
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -55,6 +60,14 @@ def private_folder() -> Path | None:
 
     scratch = ray.get_runtime_context().runtime_env.get("env_vars", {}).get(SCRATCH)
     return Path(scratch) if scratch else None
+
+
+def state_folder() -> str:
+    """Where Train and Tune may keep their own files. Checkpoints are not among them, so no other node needs it."""
+    import ray
+
+    node: Any = ray._private.worker.global_worker.node
+    return f"{node.get_session_dir_path()}/cfx"
 
 
 @contextmanager

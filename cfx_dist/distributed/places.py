@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from cfx_dist.config.run import RunSettings
 from cfx_dist.distributed import cluster
@@ -68,7 +69,7 @@ def check_storage(out: Location, inputs: Mapping[str, Location]) -> None:
     lasting(str(out))
     with shared(out) as sees_out:
         checks = [sees_out, *(partial(_require, key, place) for key, place in inputs.items() if place.exists())]
-        look = ray.remote(num_cpus=0)(_first_problem)
+        look: Any = ray.remote(num_cpus=0)(_first_problem)
         pinned = [NodeAffinitySchedulingStrategy(node, soft=True) for node in others]  # soft: a node may leave
         problems = ray.get([look.options(scheduling_strategy=node).remote(checks) for node in pinned])
     if problem := next(filter(None, problems), None):

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import tempfile
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
@@ -70,7 +69,7 @@ def _trial(sweep: "Sweep", demand: Demand, sees_out: Callable[[], None], config:
     """One worker trains inside the trial, and several under it. `tune.report` ends a trial that is stopped."""
     from ray import tune
 
-    from cfx_dist.distributed.workers import ABORT_SECONDS, on_workers
+    from cfx_dist.distributed.workers import ABORT_SECONDS, on_checked_workers
     from cfx_dist.training.trials import RUNGS, Rung
     from cfx_dist.training.world import World
 
@@ -90,7 +89,7 @@ def _trial(sweep: "Sweep", demand: Demand, sees_out: Callable[[], None], config:
         with console.redirected(listen):
             work = partial(sweep.run, sweep.prepared(trial), tuple(rungs))
             if demand.workers > 1:
-                scores = on_workers(work, demand, sweep.out, sweep.base.max_failures)
+                scores = on_checked_workers(work, demand, sees_out, sweep.base.max_failures)
             else:
                 scores = work(World.single() if demand.gpus else World.on_cpu())
     except Exception as error:  # Such as a network too large for the GPU, which another attempt would not cure.
@@ -118,8 +117,7 @@ def _search(sweep: "Sweep", each: Demand, whole: Demand) -> None:
     # A trial of several workers takes no CPU itself, and Tune refuses an empty request.
     resources: Any = {"CPU": each.cpus, "GPU": each.gpus} if each.workers == 1 else {"CPU": 0, "memory": 1}
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    scratch = tempfile.TemporaryDirectory(prefix="cfx-ray-", dir=cluster.private_folder())
-    with scratch, shared(sweep.out) as sees_out, cluster.environment(_TUNE), warnings.catch_warnings(action="ignore"):
+    with shared(sweep.out) as sees_out, cluster.environment(_TUNE), warnings.catch_warnings(action="ignore"):
         tuner = tune.Tuner(
             tune.with_resources(lambda config: _trial(sweep, each, sees_out, config), resources),
             tune_config=tune.TuneConfig(
@@ -132,7 +130,7 @@ def _search(sweep: "Sweep", each: Demand, whole: Demand) -> None:
             ),
             run_config=tune.RunConfig(
                 name=uuid.uuid4().hex[:12],
-                storage_path=scratch.name,
+                storage_path=cluster.state_folder(),
                 failure_config=tune.FailureConfig(max_failures=sweep.base.max_failures),
                 verbose=0,
             ),

@@ -1,6 +1,5 @@
 """Runs a function on a group of Ray Train workers that are replaced when they are lost."""
 
-import tempfile
 import time
 import uuid
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.placement_group import PlacementGroup
 
 from cfx_dist import console
-from cfx_dist.distributed.cluster import private_folder
+from cfx_dist.distributed.cluster import private_folder, state_folder
 from cfx_dist.distributed.mailbox import Mailbox
 from cfx_dist.distributed.places import shared
 from cfx_dist.distributed.resources import Demand
@@ -139,13 +138,19 @@ class _Watcher:
 
 def on_workers(work: Callable[["World"], Value], demand: Demand, out: Location, max_failures: int) -> Value:
     """What `work` returns on the leading worker. After a loss it starts over, so it must resume by itself."""
-    # Checkpoints are the work's own, so Ray's folder stays empty and only the controller, on this node, needs it.
-    scratch = tempfile.TemporaryDirectory(prefix="cfx-ray-", dir=private_folder())
-    with scratch, closing(Mailbox()) as mailbox, shared(out) as sees_out:
+    with shared(out) as sees_out:
+        return on_checked_workers(work, demand, sees_out, max_failures)
+
+
+def on_checked_workers(
+    work: Callable[["World"], Value], demand: Demand, check: Callable[[], None], max_failures: int
+) -> Value:
+    """Like `on_workers`. Each worker calls `check` first."""
+    with closing(Mailbox()) as mailbox:
 
         def worker() -> None:
             try:
-                sees_out()
+                check()
                 world = _join(demand.gpus)
                 post = mailbox.post if world.leads else lambda _: None
                 post(_Started())
@@ -163,7 +168,7 @@ def on_workers(work: Callable[["World"], Value], demand: Demand, out: Location, 
             ),
             run_config=RunConfig(
                 name=uuid.uuid4().hex[:12],
-                storage_path=scratch.name,
+                storage_path=state_folder(),
                 failure_config=FailureConfig(max_failures=max_failures),
             ),
         )

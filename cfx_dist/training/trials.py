@@ -66,7 +66,7 @@ class Sweep:
         if base.batch_size is None:  # Its default follows the workers, and trials must stay comparable.
             facts = Split.open(base.data, "train").facts
             base = base.but(batch_size=stored["batch_size"] if stored else base.resolved(facts).batch_size)
-        wanted = {k: v for k, v in flatten(base.model_dump()).items() if k not in RunSettings.OPERATIONAL}
+        wanted = {k: v for k, v in flatten(base.model_dump()).items() if k not in base.OPERATIONAL}
         wanted |= {"space": {key: dimension.model_dump() for key, dimension in space.items()}, **fingerprints}
         wanted |= {"edit_price": options.edit_price, "format_version": FORMAT_VERSION}
         if stored:
@@ -134,7 +134,9 @@ class Sweep:
 
     def _scores(self, bench: Workbench, method: Method) -> Scores:
         if not isinstance(method, Generator):
-            name, value = next(iter(measure(bench, method, "val").items()))
+            if not (measured := measure(bench, method, "val")):
+                raise UserError(f"The validation split of data={bench.settings.data} has no labels to rank trials by.")
+            name, value = next(iter(measured.items()))
             return {"score": value if name == "accuracy" else -value}
         scores = self._examiner(bench).quick_scores(method)
         scores["score"] = scores["confirmed_flip_rate"] - self.options.edit_price * scores["mean_edit"]
