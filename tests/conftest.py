@@ -4,6 +4,7 @@ import os
 
 import pytest
 from hypothesis import settings
+from ray_support import cfx, cluster, two_nodes  # noqa: F401 (fixtures)
 from support import TINY, run
 
 from cfx_dist.config.pack import PackSettings

@@ -1,0 +1,80 @@
+"""A command that starts its own Ray contacts no other host, listens on loopback alone and leaves nothing behind."""
+
+import json
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+from ray_support import BIN, Command, Recorder, assert_plain, settings
+from support import TINY
+
+from cfx_dist.distributed.cluster import SCRATCH
+
+FROM_PYTHON = """
+import json, os, sys, torch, cfx_dist
+
+class Brightness(torch.nn.Module):
+    def forward(self, x):
+        return 50 * (x.mean((1, 2, 3)) - {middle})[:, None]
+
+before, given = dict(os.environ), json.loads(sys.argv[1])
+first = cfx_dist.train("joint", Brightness(), **given)
+assert "flip_rate" in first and cfx_dist.train("joint", Brightness(), **given) == first
+assert not [name for name in ("RAY_AUTH_TOKEN", "RAY_TMPDIR", "HOME") if os.environ.get(name) != before.get(name)]
+"""
+
+
+@pytest.fixture
+def recorder(tmp_path):
+    return Recorder(tmp_path / "recorder")
+
+
+def test_the_recorder_sees_calls_and_sends_none(recorder):
+    """The other host is a server of this test's. Ray's look-up of its cloud is replaced before it can run."""
+    with socket.create_server(("127.0.0.2", 0)) as server:
+        script = (
+            "import socket; from ray._common.usage import usage_lib\n"
+            "usage_lib.get_cluster_config_to_report('absent.yaml')\n"
+            f"socket.socket().connect({server.getsockname()})"
+        )
+        with Command([sys.executable, "-c", script], recorder.env) as command:
+            assert command.wait() == 1
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+    assert recorder.calls() == ["cloud metadata", "127.0.0.2"]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="two workers need two CPUs")
+def test_two_workers_stay_on_loopback_and_ctrl_c_leaves_nothing(recorder, shards, tmp_path):
+    given = settings(data=shards, out="run", steps=10_000, batch_size=8, workers=2)
+    with Command([BIN / "cfx", "train", "classifier", *given], recorder.env, tmp_path) as command:
+        command.until(lambda: "Training classifier" in command.output)
+        assert recorder.addresses() == {"127.0.0.1"}
+        (scratch,) = {process.environ().get(SCRATCH) for process in recorder.processes()} - {None}
+        os.killpg(command.process.pid, signal.SIGINT)
+        assert command.wait() == 130
+    assert recorder.processes() == [] and not Path(scratch).exists()
+    assert recorder.calls() == [] and "dashboard.py" in recorder.log.read_text()  # which is what would call
+    assert command.output.endswith("Interrupted. The same command goes on from here.\n")
+    assert_plain(command.output)
+    assert (tmp_path / "run/config.yaml").exists()
+
+
+def test_python_trains_against_a_module_twice_in_one_process(recorder, shards, tmp_path):
+    import torch
+
+    from cfx_dist.data.loaders import Loader
+    from cfx_dist.data.split import Split
+
+    images = Loader(Split.open(str(shards), "train"), torch.device("cpu")).first(200).images
+    (tmp_path / "script.py").write_text(FROM_PYTHON.format(middle=images.float().mean().item() / 255))
+    given = TINY | {"data": str(shards), "out": "run", "classifier.check_accuracy": False, "test_images": 32}
+    with Command([sys.executable, "script.py", json.dumps(given)], recorder.env, tmp_path) as command:
+        assert command.wait() == 0, command.output
+    assert "already finished" in command.output and (tmp_path / "run/model.onnx").exists()
+    assert_plain(command.output)
+    assert recorder.processes() == [] and recorder.calls() == []
