@@ -161,7 +161,7 @@ class Command:
 
 def assert_plain(output):
     """None of Ray's chatter, and no terminal codes."""
-    for sign in ("\x1b", "pid=", "INFO", "WARNING", "Warning", "Traceback", ".cc:", "(raylet)"):
+    for sign in ("\x1b", "pid=", "INFO", "WARNING", "Warning", "Traceback", ".cc:", "(raylet)", "╭", "Status =="):
         assert sign not in output, output
 
 

@@ -76,7 +76,7 @@ def test_the_local_head_takes_jobs_with_its_token_alone_and_stays_on_loopback(tm
         source = re.search(r"source (\S+)", head.output)[1]
         submit = [BIN / "ray", "job", "submit", "--address", f"http://127.0.0.1:{port}", "--", "cfx", "recipes"]
         with Command(submit, recorder.env | {"RAY_AUTH_MODE": "disabled"}) as stranger:  # so that the head refuses
-            assert stranger.wait() != 0 and "Unauthorized" in stranger.output, stranger.output
+            assert stranger.wait() != 0 and "AuthenticationError" in stranger.output, stranger.output
         with Command(["bash", "-c", f"source {source} && ray job submit -- cfx recipes"], recorder.env) as owner:
             assert owner.wait() == 0 and "image-residual" in owner.output, owner.output
         assert recorder.addresses() == {"127.0.0.1"}

@@ -102,7 +102,7 @@ def _joined() -> Iterator[None]:
             socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
         _init(address, runtime_env={"env_vars": shared} if shared else None)
     except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
         raise UserError(
             f"RAY_ADDRESS={address}: {reason}. Check the address and RAY_AUTH_TOKEN, or unset it to work here."
         ) from None
@@ -155,8 +155,15 @@ def _token() -> str:
 def _init(address: str, **options: Any) -> None:
     import ray
 
-    with warnings.catch_warnings(action="ignore"):
-        ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
+    # Until its logging is set up, Ray's C++ writes straight to the standard error.
+    kept = os.dup(2)
+    try:
+        with warnings.catch_warnings(action="ignore"), Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
 
 
 def _end_stragglers(scratch: str) -> None:

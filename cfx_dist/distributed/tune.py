@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 MOST_AT_ONCE = 8  # more would leave Optuna nothing to learn from
 _TUNE = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # The new output prints a banner whatever `verbose` says.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
