@@ -8,7 +8,6 @@ import numpy as np
 from common import quietly
 
 from cfx_dist.config.recipes import load_settings
-from cfx_dist.storage import Location
 from cfx_dist.training.preflight import prepare
 from cfx_dist.training.run import save_model, train
 from cfx_dist.training.workbench import Workbench
@@ -17,12 +16,16 @@ from cfx_dist.training.world import World
 OUT_OF_TIME = "Out of time. The same command goes on from here."
 
 
+def is_trained(out):
+    return (Path(out) / "model.safetensors").exists()
+
+
 def trained(recipe, out, **overrides):
     """The workbench and the method of a run that is trained, or resumed, but neither scored nor exported."""
     with quietly():
         bench = Workbench(prepare(load_settings(recipe, {"out": out, **overrides})), World.single())
         method = train(bench)
-    if not (Location.of(out) / "model.safetensors").exists():
+    if not is_trained(out):
         save_model(method, bench.settings)
     return bench, method
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from common import hardware, print_header, print_row, quietly, train
-from papers_common import Pieces, trained
+from papers_common import Pieces, is_trained, trained
 
 from cfx_dist.config.recipes import load_settings
 from cfx_dist.evaluation.figures import chart
@@ -60,7 +60,9 @@ class Study:
     def folder(self, name):
         if name == "classifier" and self.options.classifier:
             return self.options.classifier
-        return self.run(name)[0].settings.out
+        if not is_trained(self.work / name):
+            self.run(name)
+        return self.work / name
 
     def _examiner(self, classifier):
         """One pair of twins for each classifier: those that a `joint` run would train."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from common import hardware, print_header, print_row, read_images, train
-from papers_common import Pieces, trained, with_spread
+from papers_common import Pieces, is_trained, trained, with_spread
 
 from cfx_dist.evaluation.published import slides_values
 from cfx_dist.inference.search import refine
@@ -20,6 +20,7 @@ from cfx_dist.inference.searching import engine_for
 from cfx_dist.storage import Location
 from cfx_dist.training.exporting import open_generator
 from cfx_dist.training.run import measure
+from cfx_dist.training.stages import open_autoencoder
 from cfx_dist.training.world import World
 
 PIECE = 100  # images
@@ -40,34 +41,38 @@ class Table:
 
     def _run(self, name):
         recipes = {"classifier": "classifier", "supervised": "supervised-autoencoder"}
-        own = {"data": self.options.data, "steps": self.options.steps, "seed": int(name == "judge")}
-        bench, method = trained(recipes.get(name, "plain-autoencoder"), self.work / name, **own)
-        return bench, method
+        own = {"data": self.options.data, "steps": self.options.steps}
+        own |= {"seed": 1, "input_noise": 0} if name == "judge" else {}
+        return trained(recipes.get(name, "plain-autoencoder"), self.work / name, **own)
 
     def folder(self, name):
         if name == "classifier" and self.options.classifier:
             return self.options.classifier
-        return self.run(name)[0].settings.out
+        if not is_trained(self.work / name):
+            self.run(name)
+        return self.work / name
 
     def _engine(self, row):
+        """A row's engine, and the autoencoder that judges realism."""
         inputs = {"data": self.options.data, "classifier": self.folder(row if row == "supervised" else "classifier")}
         if row == "default":
             run = self.options.default or self.work / "joint"
             if not self.options.default:
                 train("joint", run, **inputs)
-            return engine_for(open_generator(Location.of(run), World.single())[1])
-        inputs |= {"autoencoder": self.folder(row.partition("-")[0]), "search_rounds": self.options.rounds}
-        out = self.work / f"search-{row}-{self.options.rounds}"
-        return engine_for(trained("prototype-search", out, batch_size=PIECE, **inputs)[1])
+        elif not is_trained(run := self.work / f"search-{row}-{self.options.rounds}"):
+            own = {"autoencoder": self.folder(row.partition("-")[0]), "search_rounds": self.options.rounds}
+            trained("prototype-search", run, batch_size=PIECE, **inputs, **own)
+        bench, generator = open_generator(Location.of(run), World.single())
+        return engine_for(generator), open_autoencoder(self.folder("judge"), bench, "judge")
 
     def piece(self, row, start):
-        engine, images = self.engine(row), self.images[start : start + PIECE]
+        (engine, judge), images = self.engine(row), self.images[start : start + PIECE]
         flip, began = np.full(len(images), np.nan, np.float32), time.monotonic()
         first = engine.propose(images, flip, np.zeros(len(images), int))
         # The searches stand as published, without the strength search that the default method has.
         result = refine(engine, images, flip, first, **({} if row == "default" else {"tries": 1}))
         seconds = time.monotonic() - began
-        values = slides_values(engine, images, result, self.run("judge")[1].autoencoder)
+        values = slides_values(engine, images, result, judge)
         return values | {
             "flipped": result.reached,
             "seconds": [seconds / len(images)],

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from common import hardware, print_header, print_row, quietly
 from joblib import Parallel, delayed
-from papers_common import OUT_OF_TIME, Pieces, trained, with_spread
+from papers_common import OUT_OF_TIME, Pieces, is_trained, trained, with_spread
 
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data import constructed
@@ -52,7 +52,7 @@ def one_model(work, seed, system, epochs):
     data, classifier = work / f"{seed}/data", work / f"{seed}/classifier"
     with quietly():
         pack("constructed", data, PackSettings(seed=seed), mapper=map)
-    if not (classifier / "model.safetensors").exists():
+    if not is_trained(classifier):
         trained("thesis/classifier", classifier, data=data, seed=seed)
     explains = {} if system == "autoencoder" else {"classifier": classifier}
     out = work / f"{seed}/{system}"

@@ -107,6 +107,25 @@ def test_a_vector_run_has_the_thesis_scores_and_figures(vectors):
     assert report.count("A traversal, as densities") == 4 and "Latents on a plane" in report
 
 
+def test_vector_cae_learns_the_same_in_any_units(tmp_path):
+    x = np.random.default_rng(0).normal(size=(200, 4)) * [1, 1, 1, 0]
+    edits = []
+    for name, units, value in (("plain", np.ones(4), 1.0), ("wild", np.array([1e4, 1e-3, 1, 50]), 1e5)):
+        np.savez(tmp_path / f"{name}.npz", x=(x + 2) * units)
+        pack(tmp_path / f"{name}.npz", tmp_path / name, mapper=map)
+        regressor = torch.nn.Linear(4, 1, bias=False)
+        regressor.weight.data = torch.tensor(value * np.array([[1, -2, 0, 0]]) / units).float()
+        values = {"classifier": "<python>", "classifier.kind": "regression", "steps": 10}
+        generator = train(
+            workbench("vector-cae", regressor, data=tmp_path / name, out=tmp_path / f"{name}-run", **values)
+        )
+        with torch.no_grad():
+            t0 = generator.classifier(few := torch.tensor((x[:8] + 2) * units).float())
+            edits.append(generator.edit(few, t0, -t0, torch.zeros(8).long()).numpy() / units)
+    np.testing.assert_allclose(*edits, atol=0.01)
+    assert np.abs(edits[0][:, :3]).mean() > 0.1 and not edits[0][:, 3].any()
+
+
 def test_cfx_explain_writes_vectors(vectors, tmp_path):
     job = Job(str(vectors / "cae"), [str(vectors / "data")], str(tmp_path), ExplainSettings(target="-1,3"))
     job.follow(chunks := job.claim(), job.here(chunks))
@@ -144,7 +163,8 @@ def test_mistakes_name_their_key_and_the_fix(shards, classifier_run, autoencoder
         ("thesis/cae-perceptual", images, "lpips_weights.*alexnet.*timm/vgg16"),
         ("thesis/cae-perceptual", arrays, "perceptual_weight=0"),
         ("thesis/latent-cae", images, "classifier=.*Train `thesis/latent-classifier`"),
-        ("thesis/latent-residual", arrays, "needs images. Use thesis/cae"),
+        ("thesis/latent-residual", arrays, "needs images. Use `vector-cae`"),
+        ("vector-cae", images, "needs vectors. Use `joint`"),
         ("prototype-search", images | {"autoencoder": autoencoder_run}, "autoencoder=.*another design"),
         ("thesis/image-residual", images | {"autoencoder": autoencoder_run, "latent_size": 9}, "latent_size=9.*Omit"),
     ]:

@@ -12,6 +12,7 @@ from support import run, workbench
 from cfx_dist import Explainer
 from cfx_dist.config.commands import EvaluateSettings, ExplainSettings
 from cfx_dist.config.pack import PackSettings
+from cfx_dist.data.augment import to_bytes
 from cfx_dist.data.pack import pack
 from cfx_dist.errors import UserError
 from cfx_dist.inference.job import Job
@@ -88,13 +89,15 @@ def test_a_batch_descends_as_the_published_steps_do_for_each_image_alone(opened)
 
 
 def test_the_search_flips_digits_and_reaches_a_named_class(digits, opened):
-    explainer = Explainer(digits / "search")
-    images = (opened[2] * 255).round().byte().permute(0, 2, 3, 1).numpy()
+    explainer, images = Explainer(digits / "search"), to_bytes(opened[2]).numpy()
     before, flips = explainer.predict(images).argmax(1), explainer.explain(images, search=False)
     assert flips.reached.all() and (explainer.predict(flips.counterfactuals).argmax(1) != before).all()
+
+    # The published weights are for 28 px. On these digits they overshoot, which any class suits but not a named one.
+    search, gentle = explainer.engine.search, {"reconstruction_weight": 0, "prototype_weight": 1, "sparsity_weight": 0}
+    search.settings = search.settings.but(search_steps=100, **gentle)
     named = explainer.explain(images, target=str(before[0]), search=False)
-    assert named.reached.mean() > 0.8
-    assert (explainer.predict(named.counterfactuals[named.reached]).argmax(1) == before[0]).all()
+    assert named.reached.all() and (explainer.predict(named.counterfactuals).argmax(1) == before[0]).all()
     np.testing.assert_array_equal(named.counterfactuals[0], images[0])
 
 

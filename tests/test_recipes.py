@@ -11,8 +11,10 @@ from support import TINY, images_of, run
 
 from cfx_dist import Explainer
 from cfx_dist.config.manual import describe_recipe
+from cfx_dist.config.pack import PackSettings
 from cfx_dist.config.recipes import load_settings, method_settings, packaged, read_recipe, read_yaml
 from cfx_dist.config.run import GeneratorSettings
+from cfx_dist.data.pack import pack
 from cfx_dist.data.tensors import load_model
 from cfx_dist.inference.searching import engine_for
 from cfx_dist.storage import Location
@@ -33,13 +35,17 @@ def finished(shards, classifier_run, tmp_path_factory):
 
     @cache
     def folder(recipe):
-        kind, out = method_settings(read_recipe(recipe)), tmp_path_factory.mktemp("recipe")
+        kind, out, data = method_settings(read_recipe(recipe)), tmp_path_factory.mktemp("recipe"), shards
         values = {key: value for key, value in SMALL.items() if key in kind.model_fields}
         if issubclass(kind, GeneratorSettings):
             values["classifier"] = folder("thesis/latent-classifier") if "latent-" in recipe else classifier_run
+        if recipe == "vector-cae":
+            data, values["classifier"] = tmp_path_factory.mktemp("vectors"), tmp_path_factory.mktemp("regressor")
+            pack("constructed", data, PackSettings(count=100), mapper=map)
+            run("classifier", data=data, out=values["classifier"], steps=30)
         if "perceptual" in recipe:
             values["lpips_weights"] = untrained_alexnet(tmp_path_factory.mktemp("alexnet"))
-        run(recipe, data=shards, out=out, **values | {"steps": LONGER.get(recipe, 4)})
+        run(recipe, data=data, out=out, **values | {"steps": LONGER.get(recipe, 4)})
         return out
 
     return folder
@@ -56,7 +62,7 @@ def untrained_alexnet(folder):
 
 
 @pytest.mark.parametrize("recipe", packaged())
-def test_a_recipe_trains_saves_loads_and_matches_its_export(recipe, finished, shards):
+def test_a_recipe_trains_saves_loads_and_matches_its_export(recipe, finished):
     folder = finished(recipe)
     place, scores = Location.of(folder), json.loads((folder / "scores.json").read_text())
     settings, stored = stored_settings(place), load_model(place)[0]
@@ -78,13 +84,13 @@ def test_a_recipe_trains_saves_loads_and_matches_its_export(recipe, finished, sh
     assert "Verdict" in (folder / "report.html").read_text()
     generator = open_generator(place, World.on_cpu())[1]
     assert (folder / "model.onnx").exists() != generator.searches
-    images, target = images_of(shards)[-7:], np.array([np.nan, 0, 0.3, 0.5, np.nan, 0.9, 1], np.float32)
+    images, target = images_of(settings.data)[-7:], np.array([np.nan, 0, 0.3, 0.5, np.nan, 0.9, 1], np.float32)
     engines = engine_for(generator), Explainer(folder, device="cpu").engine
     ours, exported = (engine.propose(images, target, np.zeros(7, int)) for engine in engines)
     assert np.abs(ours.edits).max() > 0
     np.testing.assert_allclose(exported.edits, ours.edits, atol=1e-4)
     np.testing.assert_allclose(exported.before, ours.before, atol=1e-3)
-    assert np.abs(exported.counterfactuals.astype(int) - ours.counterfactuals).max() <= 1
+    assert np.abs(exported.counterfactuals.astype(float) - ours.counterfactuals).max() <= 1
 
 
 @pytest.mark.parametrize("recipe", packaged())

@@ -19,6 +19,7 @@ METHOD_SETTINGS: dict[str, type[RunSettings]] = {
         thesis.ThesisClassifierSettings,
         thesis.ThesisAutoencoderSettings,
         thesis.CaeSettings,
+        thesis.VectorSettings,
         thesis.LatentClassifierSettings,
         thesis.LatentSpaceSettings,
         thesis.ThesisJointSettings,

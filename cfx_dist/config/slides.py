@@ -15,9 +15,12 @@ class SlidesShape(RunSettings):
     latent_size: PositiveInt | None = None
     """Squeeze the latent into this many numbers, such as 2. Default: keep a grid of half the image's side."""
 
+    input_noise: NonNegativeFloat = 0.6
+    """The autoencoder learns to remove noise of up to this deviation. Without that, the search draws stripes."""
+
     def defaults(self, data: DataFacts) -> dict[str, Any]:
         if not data.side:
-            raise UserError(f"data holds vectors, and `{self.method}` needs images. Use thesis/cae instead.")
+            raise UserError(f"data holds vectors, and `{self.method}` needs images. Use `vector-cae` instead.")
         return super().defaults(data) | {"steps": 1000, "learning_rate": 2e-3}
 
 

@@ -26,7 +26,8 @@ class ThesisSchedule(RunSettings):
     def defaults(self, data: DataFacts) -> dict[str, Any]:
         kind = "images" if data.side else "vectors"
         if kind not in self.EPOCHS:
-            raise UserError(f"data holds vectors, and `{self.method}` needs images. Use thesis/cae instead.")
+            other, instead = ("vectors", "joint") if data.side else ("images", "vector-cae")
+            raise UserError(f"data holds {kind}, and `{self.method}` needs {other}. Use `{instead}` instead.")
         epochs, patience = self.EPOCHS[kind]
         batch_size = self.batch_size or 32
         epoch = math.ceil(data.count / batch_size)
@@ -109,6 +110,13 @@ class ImageSpaceSettings(FlatLatent, ConditionalSettings):
 
 class CaeSettings(ImageSpaceSettings):
     method: Literal["thesis-cae"] = "thesis-cae"
+    """Which networks and losses to train."""
+
+
+class VectorSettings(FlatLatent, ConditionalSettings):
+    EPOCHS: ClassVar = {"vectors": (1000, 100)}
+
+    method: Literal["vector-cae"] = "vector-cae"
     """Which networks and losses to train."""
 
 

@@ -10,7 +10,7 @@ from cfx_dist.config.slides import SupervisedAutoencoderSettings
 from cfx_dist.data.loaders import Batch
 from cfx_dist.methods.base import Task, Tensors
 from cfx_dist.methods.classifier import Supervised
-from cfx_dist.methods.flat_autoencoder import reconstruction_error
+from cfx_dist.methods.flat_autoencoder import reconstruction_error, with_noise
 from cfx_dist.nets.published import OnLatent
 from cfx_dist.nets.thesis import Codec
 
@@ -34,13 +34,16 @@ class SupervisedAutoencoder(_WithAutoencoder):
 
     def __init__(self, settings: SupervisedAutoencoderSettings, task: Task) -> None:
         super().__init__(settings, task)
-        self.reconstruction_weight = settings.reconstruction_weight
+        self.reconstruction_weight, self.noise = settings.reconstruction_weight, settings.input_noise
+
+    def prepare(self, batch: Batch) -> Tensors:
+        return with_noise(super().prepare(batch), self.noise)
 
     def weights(self, progress: float) -> dict[str, float]:
         return super().weights(progress) | {"reconstruction": self.reconstruction_weight}
 
     def forward(self, inputs: Tensors, wanted: tuple[str, ...]) -> Tensors:
-        z = self.autoencoder.encode(inputs["x"])
+        z = self.autoencoder.encode(inputs["noisy"])
         reconstruction = F.mse_loss(self.autoencoder.decode(z), inputs["x"])
         return super().forward(inputs | {"x": z}, wanted) | {"reconstruction": reconstruction}
 

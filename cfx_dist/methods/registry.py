@@ -15,6 +15,7 @@ from cfx_dist.methods.flat_autoencoder import FlatReconstruction
 from cfx_dist.methods.on_latents import LatentClassifier, SupervisedAutoencoder
 from cfx_dist.methods.prototypes import PrototypeSearch
 from cfx_dist.methods.residual import Residual
+from cfx_dist.methods.vectors import VectorCae
 
 METHODS: dict[str, Callable[[Any, Task], Method]] = {
     "classifier": Supervised,
@@ -25,6 +26,7 @@ METHODS: dict[str, Callable[[Any, Task], Method]] = {
     "thesis-classifier": Supervised,
     "thesis-autoencoder": FlatReconstruction,
     "thesis-cae": InImageSpace,
+    "vector-cae": VectorCae,
     "thesis-joint": InImageSpace,
     "thesis-image-residual": InImageSpace,
     "thesis-latent-classifier": LatentClassifier,

@@ -28,6 +28,8 @@ def anchor(settings: RunSettings) -> RunSettings:
     for key in ("data", "out", "autoencoder"):
         if values.get(key):
             values[key] = str(Location.of(values[key]))
+    if values.get("lpips_weights"):
+        values["lpips_weights"] = anchored(values["lpips_weights"])
     if isinstance(settings, GeneratorSettings):
         values["classifier"] |= {k: anchored(v) for k in ("path", "weights") if (v := values["classifier"][k])}
     return settings.parse(values)

@@ -1,2 +1,2 @@
-# The thesis' conditional autoencoder with consistency training. The recipe for vector data.
+# The thesis' conditional autoencoder with consistency training.
 method: thesis-cae
