@@ -22,7 +22,7 @@ def last_step(run):
 
 def test_killing_a_worker_and_then_the_driver_changes_no_weight(cluster, cfx, shards, tmp_path):
     def train(out):
-        return ["train", "classifier", *settings(data=shards, out=out, steps=250, batch_size=8, workers=2)]
+        return ["train", "classifier", *settings(data=shards, out=out, steps=400, batch_size=8, workers=2)]
 
     run = tmp_path / "broken"
     with Command([BIN / "cfx", *train(run), "checkpoint_seconds=0"]) as driver:
@@ -35,7 +35,7 @@ def test_killing_a_worker_and_then_the_driver_changes_no_weight(cluster, cfx, sh
         assert "A worker was lost" in driver.output
         assert_plain(driver.output)
     until(lambda: not cluster.actors("RayTrainWorker"))
-    assert resumed_at < last_step(run) < 250
+    assert resumed_at < last_step(run) < 400
 
     status, output = cfx(*train(run))
     assert status == 0 and "Resuming from step" in output, output
@@ -69,7 +69,7 @@ def small_disk(cluster, tmp_path):
 
 def test_a_full_disk_stops_a_run_clearly_and_fewer_workers_resume_it(cfx, shards, small_disk):
     disk, fill = small_disk
-    train = ["train", "classifier", *settings(data=shards, out=disk / "run", steps=250, batch_size=8)]
+    train = ["train", "classifier", *settings(data=shards, out=disk / "run", steps=400, batch_size=8)]
     with ThreadPoolExecutor() as pool:
         running = pool.submit(cfx, *train, "workers=2", "checkpoint_seconds=0")
         until(lambda: last_step(disk / "run") or running.done())
@@ -84,7 +84,7 @@ def test_a_full_disk_stops_a_run_clearly_and_fewer_workers_resume_it(cfx, shards
 
     (disk / "filler").unlink(missing_ok=True)
     status, output = cfx(*train, "workers=1")
-    assert status == 0 and f"Resuming from step {kept}." in output and last_step(disk / "run") == 250, output
+    assert status == 0 and f"Resuming from step {kept}." in output and last_step(disk / "run") == 400, output
     assert "already finished" in cfx(*train)[1]
     status, output = cfx(*train, "seed=1")
     assert status == 2 and "seed (0 there, 1 here)" in output
@@ -94,7 +94,7 @@ def test_explaining_on_actors_equals_explaining_here_though_one_is_killed(
     cluster, cfx, generator_run, tmp_path, monkeypatch
 ):
     (tmp_path / "in").mkdir()
-    for number, image in enumerate(np.random.default_rng(0).integers(0, 256, (300, 32, 32), np.uint8)):
+    for number, image in enumerate(np.random.default_rng(0).integers(0, 256, (900, 32, 32), np.uint8)):
         Image.fromarray(image).save(tmp_path / f"in/{number}.png")
     explain = ["explain", generator_run / "model.onnx", tmp_path / "in", "--out"]
     there, here = tmp_path / "there", tmp_path / "here"
