@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from common import hardware, print_header, print_row, quietly, read_images, train
+from PIL import Image
 
-from cfx_dist import Explainer
 from cfx_dist.classifiers.forms import open_network
 from cfx_dist.config.classifier import FROM_PYTHON, ClassifierSettings
 from cfx_dist.config.pack import PackSettings
@@ -23,7 +23,14 @@ from cfx_dist.data.manifest import SPLITS
 from cfx_dist.data.pack import pack
 from cfx_dist.data.phantom import draw
 from cfx_dist.evaluation.metrics import energy_inside
-from cfx_dist.training.run import run_here
+from cfx_dist.evaluation.scores import flip_scores
+from cfx_dist.inference.pictures import difference_map, sheet
+from cfx_dist.storage import Location
+from cfx_dist.training.examiner import Examiner
+from cfx_dist.training.preflight import prepare
+from cfx_dist.training.run import train as train_generator
+from cfx_dist.training.workbench import Workbench
+from cfx_dist.training.world import World
 
 PHANTOMS = {"train": 3000, "val": 300, "test": 300}
 WHITE = (1.0, 1.0, 1.0)
@@ -65,7 +72,7 @@ def plant(images, names, agreement, rng):
     return planted.round().astype(np.uint8), present, regions
 
 
-def prepare(out, data, names):
+def pack_copies(out, data, names):
     """Packs `lessons` and `shards`. Returns the test images of `shards`, and the features' regions in them."""
     rng = np.random.default_rng(0)
     if data:
@@ -82,7 +89,11 @@ def prepare(out, data, names):
         if not (out / copy / "manifest.json").exists():
             np.savez(out / f"{copy}.npz", **arrays)
             with quietly():
-                pack(out / f"{copy}.npz", out / copy, PackSettings(size="{}x{}".format(*arrays["x_test"].shape[1:3])))
+                pack(
+                    out / f"{copy}.npz",
+                    out / copy,
+                    PackSettings(size="{}x{}".format(*arrays["x_test"].shape[1:3]), codec="png"),
+                )
     return arrays["x_test"], regions
 
 
@@ -102,28 +113,34 @@ def main():
     parser.add_argument("--case", choices=["plain", "labels", "function"], default="plain")
     options = parser.parse_intermixed_args()
     out, names = options.out, options.features
-    images, regions = prepare(out, options.data, names)
+    images, regions = pack_copies(out, options.data, names)
+    shape, row_of = images.shape[1:], {image.tobytes(): row for row, image in enumerate(images)}
 
     print(hardware())
-    print_header("Used", "Unused", "Seed", "Flips", "Confirmed", "Energy in used", "Energy in unused", "Verdict")
+    print_header("Used", "Unused", "Seed", "Flips", "Confirmed", "Energy in used", "Energy in unused")
+    both = options.case == "labels"
     for seed in options.seeds:
         for used in options.used:
-            both = options.case == "labels"
-            name, labels = ("both", "0,1") if both else (names[used], str(used))
-            labels = ",".join(f"label{label}" for label in labels.split(","))
-            classifier, run = out / f"{name}-classifier-{seed}", out / f"{name}-{options.case}-{seed}"
-            train("classifier", classifier, data=out / "lessons", labels=labels, seed=seed)
-            function = as_function(classifier, images.shape[1:]) if options.case == "function" else None
-            settings = {"data": out / "shards", "out": run, "classifier": FROM_PYTHON if function else classifier}
+            name, labels = ("both", "label0,label1") if both else (names[used], f"label{used}")
+            classifier = out / f"{name}-classifier"
+            train("classifier", classifier, data=out / "lessons", labels=labels)
+            function = as_function(classifier, shape) if options.case == "function" else None
+            settings = {"data": out / "shards", "classifier": FROM_PYTHON if function else classifier, "seed": seed}
+            settings |= {"out": out / f"{name}-{options.case}-{seed}"} | parse_overrides(options.settings)
             with quietly():
-                scores = run_here(
-                    load_settings("joint", settings | {"seed": seed} | parse_overrides(options.settings)), function
-                )
-            scores = scores["outputs"][used if both else 0]
-            edits = Explainer(run, function).explain(images, output=used if both else None).edits
-            energy = [energy_inside(edits, regions[feature]) for feature in (used, 1 - used)]
-            rates = scores["flip_rate"], scores["confirmed_flip_rate"]
-            print_row(names[used], names[1 - used], seed, *rates, *energy, scores["verdict"])
+                bench = Workbench(prepare(load_settings("joint", settings), function), World.single(), function)
+                bench.shared = Location.of(out / f"{name}-twins")
+                generator = train_generator(bench)
+                evidence = Examiner(bench, bench.loader("test")).evidence(generator)[used if both else 0]
+            scores, rows = flip_scores(evidence), [row_of[image.tobytes()] for image in evidence.images]
+            energy = [energy_inside(evidence.result.edits, regions[feature][rows]) for feature in (used, 1 - used)]
+            print_row(names[used], names[1 - used], seed, scores["flip_rate"], scores["confirmed_flip_rate"], *energy)
+            shown = (
+                evidence.images[:12],
+                evidence.result.counterfactuals[:12],
+                map(difference_map, evidence.result.edits[:12]),
+            )
+            Image.fromarray(sheet(shown)).save(out / f"{names[used]}-{options.case}-{seed}.png")
 
 
 if __name__ == "__main__":

@@ -78,8 +78,8 @@ def test_default_steps_and_batch_grow_by_the_stated_rule():
         return settings.steps, settings.batch_size
 
     assert sizes(5000) == sizes(5000, "workers=2") == (1000, 32)
-    assert sizes(64_000) == (10_000, 32)
-    assert sizes(64_000, "workers=8") == (2500, 128)
+    assert sizes(64_000) == (6000, 32)
+    assert sizes(64_000, "workers=8") == (1500, 128)
     assert sizes(64_000, "steps=5", "batch_size=6") == (5, 6)
 
 

@@ -30,12 +30,11 @@ def check_classifier(
         with torch.no_grad():
             answers.append(classifier(x))
         labels.append(batch.labels)
-        if len(answers) == 1:
-            _check_function(classifier, x[:8], answers[0][:8])
         if sum(map(len, answers)) >= LEAST_IMAGES and not _missing_answer(classifier.outputs, torch.cat(answers)):
             break
     log_odds = torch.cat(answers)
     check_answers(classifier, log_odds)
+    _check_function(classifier, x[:16], answers[-1][:16])
     _check_labels(classifier.outputs, settings, manifest, log_odds.cpu().numpy(), torch.cat(labels).cpu().numpy())
 
 

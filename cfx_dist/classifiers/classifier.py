@@ -121,13 +121,15 @@ class Classifier:
 
     def speed_up(self, sample: Tensor, dtype: torch.dtype) -> None:
         """Allow autocast and channels-last inputs, if the network gives the same answers with them."""
+        if not self.network.differentiable:
+            return  # it does not run on torch
         exact = self(sample)
         self.mixed_precision = True
         try:
             with torch.autocast(sample.device.type, dtype, enabled=dtype != torch.float32):
                 error = (self(sample.contiguous(memory_format=_layout(sample))) - exact).abs().mean()
             self.mixed_precision = bool(error < 0.03 * exact.abs().mean().clamp(min=1))
-        except RuntimeError:
+        except (RuntimeError, TypeError):
             self.mixed_precision = False
         if self.mixed_precision:
             for weight in self.network.module.parameters():

@@ -79,8 +79,10 @@ def _from_file(file: Location, device: torch.device) -> Network:
             return open_onnx(path, fingerprint, device)
         members = zipfile.ZipFile(path).namelist() if zipfile.is_zipfile(path) else []
         if any(name.endswith("constants.pkl") for name in members):
+            from torch.jit._serialization import load  # torch 2.16 has no public name for it
+
             with warnings.catch_warnings(action="ignore"):
-                return Network(torch.jit.load(path, map_location=device).eval(), fingerprint)  # type: ignore[attr-defined]
+                return Network(load(path, map_location=device).eval(), fingerprint)
         if any(name.endswith("archive_format") for name in members):
             return open_program(path, fingerprint, device)
     except UserError:

@@ -14,11 +14,20 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else value
 
 
+def _repeated(value: Any) -> Any:
+    if not isinstance(value, list):
+        return _listed(value)
+    return [part for item in value for part in (_listed(item) if isinstance(item, str) else [item])]
+
+
 Listed = BeforeValidator(_listed)
 """Lets a list be given as one value, or as `a,b,c` on the command line."""
 
-Floats = Annotated[list[float], Listed]
-Ints = Annotated[list[int], Listed]
+Repeated = BeforeValidator(_repeated)
+"""The same for a flag, which may also be given several times."""
+
+Floats = Annotated[list[float], Repeated]
+Words = Annotated[list[str], Repeated]
 Names = Annotated[list[str], Listed]
 
 

@@ -4,13 +4,13 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from cfx_dist.config.base import Names, Settings
+from cfx_dist.config.base import Settings, Words
 
 SplitName = Literal["train", "val", "test"]
 
 
 class EvaluateSettings(Settings):
-    baselines: Names = Field(default_factory=list)
+    baselines: Words = Field(default_factory=list)
     """Also score these: pixel-attack, swap, latent-shift, or all three; and prototypes, which is slow."""
     autoencoder: str | None = None
     """The plain or supervised autoencoder's run that guides `prototypes`. Default: the first run's autoencoder."""
@@ -35,7 +35,7 @@ class EvaluateSettings(Settings):
 
 
 class ExplainSettings(Settings):
-    target: Names = Field(default_factory=lambda: ["flip"], min_length=1)
+    target: Words = Field(default_factory=lambda: ["flip"], min_length=1)
     """`flip`, a class name, a probability, or several probabilities (0,0.5,1) for a traversal."""
     output: str | None = None
     """The label or class to move, where the model explains several."""

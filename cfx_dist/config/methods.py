@@ -10,12 +10,12 @@ from cfx_dist.errors import UserError
 
 # fmt: off
 _SIZE_KEYS = ("stem", "widths", "latent_channels", "trunk_width", "trunk_blocks", "transport_steps",
-              "batch_size", "steps", "learning_rate", "follow_weight", "gate_weight", "edit_weight")
+              "batch_size", "steps", "learning_rate", "follow_weight", "gate_weight", "energy_weight", "edit_weight")
 _SIZES = {  # by the longest side that each serves
-    40:    (1, [16, 32, 48, 64],   2,  64,  2, 2, 64,  2500, 3e-3, 0.5, 0.1, 8.0),
-    96:    (2, [16, 32, 48],       4,  48,  2, 2, 32,  1000, 3e-3, 3.0, 0.2, 0.0),
-    192:   (2, [32, 64, 128, 128], 8,  128, 4, 4, 64,  3000, 1e-3, 3.0, 0.1, 0.0),
-    10**9: (4, [32, 64, 128, 128], 16, 128, 4, 2, 128, 3000, 1e-3, 3.0, 0.1, 0.0),
+    40:    (1, [16, 32, 48, 64],   2,  64,  2, 2, 64,  2500, 3e-3, 0.5, 0.1, 0.0,  10.0),
+    96:    (2, [16, 32, 48],       4,  48,  2, 2, 32,  1000, 3e-3, 3.0, 0.2, 25.0, 0.0),
+    192:   (2, [32, 64, 128, 128], 8,  128, 4, 4, 64,  3000, 1e-3, 3.0, 0.1, 25.0, 0.0),
+    10**9: (4, [32, 64, 128, 128], 16, 128, 4, 2, 128, 3000, 1e-3, 3.0, 0.1, 25.0, 0.0),
 }
 # fmt: on
 AUTOENCODER_SHAPE = _SIZE_KEYS[:3]
@@ -47,6 +47,10 @@ class AutoencoderShape(RunSettings):
     """Noise added to the latent before it is decoded, which keeps the decoder smooth."""
     reconstruction_weight: NonNegativeFloat = 100
     """Of the squared error of the autoencoder."""
+    perceptual_weight: NonNegativeFloat = 0
+    """Of LPIPS between an image and its reconstruction."""
+    lpips_weights: str | None = None
+    """LPIPS' backbone: a file with torchvision's AlexNet or VGG-16, or a Hub id such as timm/vgg16.tv_in1k."""
 
     def defaults(self, data: DataFacts) -> dict[str, Any]:
         if not data.side:
@@ -76,6 +80,8 @@ class ResidualSettings(AutoencoderShape, GeneratorSettings):
     """Makes the classifier give the answer that was asked for. Raise it if too few images flip."""
     gate_weight: NonNegativeFloat | None = None
     """The price of the area that is edited. Raise it for more local edits."""
+    energy_weight: NonNegativeFloat | None = None
+    """The price of the squared edit, paid by the gate. Raise it if a bright marker is edited along with the finding."""
     edit_weight: NonNegativeFloat | None = None
     """The price of the mean absolute edit. Raise it for smaller edits."""
     drift_weight: NonNegativeFloat = 1

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from cfx_dist.config.base import Floats, Names, Settings
+from cfx_dist.config.base import Floats, Settings, Words
 
 DEFAULT_SIZE = 128
 LARGEST_SIZE = 4096
@@ -22,7 +22,7 @@ class PackSettings(Settings):
     """`auto` is PNG up to 64 px, and above that baseline JPEG at quality 95, which a GPU decodes."""
     finding: str | None = None
     """The label that `cfx train classifier` learns by default, and that is balanced across the splits."""
-    labels: Names = Field(default_factory=list)
+    labels: Words = Field(default_factory=list)
     """The columns to keep as labels. Default: every column that reads as one."""
     where: list[str] = Field(default_factory=list)
     """Keep the rows that pass every filter: COLUMN=A, COLUMN=A|B, COLUMN!=A, or <, <=, >, >= with a number."""

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from cfx_dist.config.base import Settings
 from cfx_dist.config.classifier import ClassifierSettings
 
-PASSES_OVER_DATA = 5
+PASSES_OVER_DATA = 3
 
 Path = Annotated[str, Field(min_length=1)]
 
@@ -43,7 +43,7 @@ class RunSettings(Settings):
     out: Path
     """The run's folder or URI."""
     steps: PositiveInt | None = None
-    """Updates to make. Default: the image size's own number, or five passes over the data if that is more."""
+    """Updates to make. Default: the image size's own number, or three passes over the data if that is more."""
     batch_size: PositiveInt | None = None
     """Images in one update, over all workers. Default: the image size's own, or half of it for each worker if more."""
     learning_rate: PositiveFloat | None = None

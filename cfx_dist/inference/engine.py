@@ -54,7 +54,8 @@ def pick(values: np.ndarray, output: np.ndarray) -> np.ndarray:
 
 
 def sigmoid(t: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -t))
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-t))
 
 
 def to_value(outputs: Outputs, log_odds: np.ndarray) -> np.ndarray:

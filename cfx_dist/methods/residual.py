@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from cfx_dist.config.methods import ResidualSettings
 from cfx_dist.data.loaders import Batch
-from cfx_dist.methods.autoencoder import build_autoencoder
+from cfx_dist.methods.autoencoder import ReconstructionLosses, build_autoencoder
 from cfx_dist.methods.base import Generator, Task, Tensors
 from cfx_dist.methods.targets import pick
 from cfx_dist.nets.trunk import Trunk
@@ -22,6 +22,7 @@ PRIOR_DRAWS = 4
 GATE_BIAS = 2.0  # the gate starts almost open
 GATE_RANGE = 4.0  # beyond this the sigmoid is too flat to recover
 GATE_SLACK_WEIGHT = 0.01
+PROBABILITY_WEIGHT = 3  # within consistency, beside the log-odds
 
 
 def ramp(progress: float, start: float, end: float) -> float:
@@ -36,8 +37,9 @@ class Residual(Generator):
     def __init__(self, settings: ResidualSettings, task: Task) -> None:
         super().__init__(settings, task)
         assert settings.trunk_width and settings.trunk_blocks
-        self.settings, self.joint = settings, settings.method == "joint"
-        self.autoencoder = build_autoencoder(settings, task).requires_grad_(self.joint)
+        self.settings, joint = settings, settings.method == "joint"
+        self.autoencoder = build_autoencoder(settings, task).requires_grad_(joint)
+        self.reconstruction = ReconstructionLosses(self.autoencoder, settings, task) if joint else None
         latent, explained = self.autoencoder.latent_shape, len(self.targets.explained)
         size = settings.trunk_width, settings.trunk_blocks
         self.prior = Trunk(latent, 3 + 2 * explained, latent[0], *size)
@@ -60,23 +62,21 @@ class Residual(Generator):
         settings, steering, pruning = self.settings, ramp(progress, 0.30, 0.45), ramp(progress, 0.50, 0.65)
         independent = not self.targets.softmax and len(self.classifier.outputs.names) > 1
         return {
-            "reconstruction": settings.reconstruction_weight * self.joint,
+            **(self.reconstruction.weights if self.reconstruction else {}),
             "prior": settings.prior_weight,
             "follow": settings.follow_weight or 0,
             "consistency": settings.consistency_weight * steering,
             "drift": settings.drift_weight * steering * independent,
             "gate_area": (settings.gate_weight or 0) * pruning,
+            "gate_energy": (settings.energy_weight or 0) * pruning,
             "gate_slack": GATE_SLACK_WEIGHT,
             "edit": (settings.edit_weight or 0) * pruning,
         }
 
     def forward(self, inputs: Tensors, wanted: tuple[str, ...]) -> Tensors:
         x, t0, t1, output = inputs["x"], inputs["t0"], inputs["t1"], inputs["output"]
-        losses = {}
         z = self.autoencoder.encode(x)
-        if self.joint:
-            noisy = z + self.settings.latent_noise * inputs["latent_noise"]
-            losses["reconstruction"] = F.mse_loss(self.autoencoder.decode(noisy), x)
+        losses = self.reconstruction(z, inputs) if self.reconstruction else {}
 
         # Nothing else may reach the autoencoder: trained for consistency, a decoder learns adversarial strokes.
         z = z.detach()
@@ -87,16 +87,22 @@ class Residual(Generator):
         losses["follow"] = F.mse_loss(move, self._transport(u, t0, t1))
         losses["gate_area"] = gate.sigmoid().mean()
         losses["gate_slack"] = F.relu(gate.abs() - GATE_RANGE).square().mean()
-        if any(name in wanted for name in ("consistency", "drift", "edit")):
-            edit = self._render(z, move, gate)
+        if any(name in wanted for name in ("consistency", "drift", "edit", "gate_energy")):
+            opening, change = self._render(x, z, move, gate)
+            edit = opening * change
             t = self.classifier((x + edit).clamp(0, 1))
+            # A bright sticker is small in area, so area alone would let it through for the slightest reaction.
+            losses["gate_energy"] = (opening * change.detach()).square().mean()
             losses["edit"] = edit.abs().mean()
             losses["consistency"] = self._miss(pick(t, output), pick(t1, output)).mean()
             losses["drift"] = (self._miss(t, t0) * ~self.targets.chosen(output)).sum(1).mean() / max(t.shape[1] - 1, 1)
         return losses
 
     def _miss(self, t: Tensor, goal: Tensor) -> Tensor:
-        return F.huber_loss(t, goal, reduction="none") / self.targets.scale + (t.sigmoid() - goal.sigmoid()).square()
+        return (
+            F.huber_loss(t, goal, reduction="none") / self.targets.scale
+            + PROBABILITY_WEIGHT * (t.sigmoid() - goal.sigmoid()).square()
+        )
 
     def after_step(self, step: int, average: Callable[[Tensor], Tensor]) -> None:
         first, second = average(self.batch_moments)
@@ -107,7 +113,8 @@ class Residual(Generator):
 
     def edit(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> Tensor:
         z = self.autoencoder.encode(x)
-        return self._render(z, *self._move((z - self.mean) / self.spread, t0, t1))
+        opening, change = self._render(x, z, *self._move((z - self.mean) / self.spread, t0, t1))
+        return opening * change
 
     def reconstruct(self, x: Tensor) -> Tensor:
         return self.autoencoder(x)
@@ -119,9 +126,10 @@ class Residual(Generator):
         heads = out[:, 1:].unflatten(1, (asked.shape[1], -1))
         return (heads * (asked / self.targets.scale)[:, :, None, None, None]).sum(1), out[:, :1] + GATE_BIAS
 
-    def _render(self, z: Tensor, move: Tensor, gate: Tensor) -> Tensor:
+    def _render(self, x: Tensor, z: Tensor, move: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
+        """The gate and the ungated edit, at the size of the image."""
         opening = self.autoencoder.enlarge(gate.sigmoid(), self.autoencoder.stride)
-        return opening * self.autoencoder.difference(z, z + self.spread * move)
+        return opening, self.autoencoder.redraw(x, z, z + self.spread * move)
 
     def _velocity(self, u: Tensor, time: Tensor, features: Tensor) -> Tensor:
         angle = 2 * math.pi * time

@@ -76,6 +76,8 @@ class Targets(nn.Module):
         """Targets to train on, and their outputs: half as real images have them, and half of uniform probability."""
         count, device = len(t0), t0.device
         group = torch.randint(len(self.examples), (count,), device=device)
+        if self.softmax:  # half go where a flip goes
+            group = torch.where(torch.rand(count, device=device) < 0.5, self._best_other(t0, t0.argmax(1)), group)
         real = self.examples[group, torch.randint(EXAMPLES, (count,), device=device)]
         between = logit(0.02 + 0.96 * torch.rand(count, device=device))
         keep_real = torch.rand(count, 1, device=device) < 0.5

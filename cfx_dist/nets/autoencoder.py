@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+OUTRIGHT_CHANGE = 0.4
+
 
 def conv3(inputs: int, outputs: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1)
@@ -59,12 +61,18 @@ class Autoencoder(nn.Module):
     def decode(self, z: Tensor) -> Tensor:
         return self.enlarge(self.decoder(z), self.stem) / 4 + 0.5
 
-    def difference(self, z: Tensor, moved: Tensor) -> Tensor:
-        """`decode(moved) - decode(z)`, with a gradient for `moved` alone and none for the decoder's weights."""
+    def redraw(self, x: Tensor, z: Tensor, moved: Tensor) -> Tensor:
+        """What to add to images `x` when their latents `z` move. The decoder's weights get no gradient from it.
+
+        It is `decode(moved) - decode(z)`, so `x` keeps the detail that the decoder cannot draw. Only where the picture
+        changes outright is that detail wiped, since it would remain as the outline of what was there.
+        """
         weights = {name: weight.detach() for name, weight in self.decoder.named_parameters()}
-        before = torch.func.functional_call(self.decoder, weights, (z.detach(),))
-        after = torch.func.functional_call(self.decoder, weights, (moved,))
-        return self.enlarge((after.float() - before.float()) / 4, self.stem)
+        before, after = (torch.func.functional_call(self.decoder, weights, (at,)).float() / 4 for at in (z, moved))
+        change = after - before
+        nearby = F.max_pool2d(change.abs().amax(1, keepdim=True), 3, 1, 1)
+        wiped = self.enlarge((nearby / OUTRIGHT_CHANGE).square().tanh(), self.stem)
+        return self.enlarge(change, self.stem) - wiped * (x - 0.5 - self.enlarge(before, self.stem))
 
     def enlarge(self, grid: Tensor, factor: int) -> Tensor:
         """Scale up bilinearly, and cut off what `encode` padded."""

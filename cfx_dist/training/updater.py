@@ -1,6 +1,8 @@
 """One update of a method's weights: mixed precision, DDP, clipping and AdamW. Nothing here waits for the device."""
 
+import ctypes
 import math
+import platform
 from collections.abc import Callable
 
 import torch
@@ -13,6 +15,14 @@ from cfx_dist.methods.base import Method, Tensors
 from cfx_dist.training.world import World, choose_precision
 
 STEPS_THAT_REPAY_COMPILING = 5000
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and every step would then fault its tensors in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 1 << 30)
+    libc.mallopt(mmap_threshold, 1 << 25)
 
 
 class Updater:
@@ -28,6 +38,8 @@ class Updater:
         self.losses: Callable[[Tensors, tuple[str, ...]], Tensors] = method
         if self.on_gpu:
             torch.backends.cudnn.benchmark = True
+        elif platform.libc_ver()[0] == "glibc":
+            _keep_freed_memory()
         if settings.compile or (settings.compile is None and self.on_gpu and self.steps >= STEPS_THAT_REPAY_COMPILING):
             self.losses = torch.compile(method, mode="reduce-overhead" if self.on_gpu else None, dynamic=False)
         if world.size > 1:

@@ -1,0 +1,161 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from playwright.sync_api import sync_playwright
+from scipy.stats import binomtest
+from sklearn.metrics import r2_score
+from torch import nn
+
+from cfx_dist.cli import main
+from cfx_dist.evaluation import metrics
+from cfx_dist.evaluation.evidence import Evidence
+from cfx_dist.evaluation.scores import flip_scores
+from cfx_dist.evaluation.verdict import Circumstances, judge
+from cfx_dist.inference.graph import TorchEngine
+from cfx_dist.storage import Location
+from cfx_dist.training.examiner import Examiner
+from cfx_dist.training.exporting import open_generator
+from cfx_dist.training.world import World
+
+HOSTILE = "</script><img src=x onerror=document.title='run'>"
+
+
+@pytest.fixture(scope="module")
+def evaluation(generator_run, tmp_path_factory):
+    out = tmp_path_factory.mktemp("evaluation")
+    assert main(["evaluate", str(generator_run), "--baselines", "all", "--out", str(out)]) == 0
+    return out
+
+
+def test_metrics_match_independent_implementations():
+    interval = binomtest(37, 50).proportion_ci(method="wilson")
+    expected = {"rate": 0.74, "low": interval.low, "high": interval.high}
+    assert metrics.share(np.arange(50) < 37) == pytest.approx(expected, abs=1e-6)
+    wanted, achieved = np.random.default_rng(0).random((2, 40))
+    assert metrics.r_squared(wanted, achieved) == pytest.approx(r2_score(wanted, achieved))
+
+
+def test_cout_is_high_when_few_pixels_carry_the_change():
+    before, after = np.zeros((1, 10, 10, 1), np.uint8), np.full((1, 10, 10, 1), 9, np.uint8)
+    after[0, 3, 3] = 255
+    assert metrics.cout(before, after, lambda x: np.where(x[:, 3, 3, 0] > 0, 1.0, -1.0)) == pytest.approx(0.9)
+    assert metrics.cout(before, after, lambda x: 2 * (x > 0).mean((1, 2, 3)) - 1) == pytest.approx(0, abs=0.01)
+
+
+def test_kernel_distance_is_near_zero_only_for_alike_sets():
+    first, second = np.random.default_rng(0).normal(size=(2, 300, 16))
+    assert abs(metrics.kernel_distance(first, second)) < 0.05
+    assert metrics.kernel_distance(first, second + 1) > 1
+
+
+def test_energy_counts_the_widened_region():
+    edits, regions = np.zeros((1, 40, 40, 1)), np.zeros((1, 40, 40), bool)
+    regions[0, 10, 10], edits[0, 12, 10], edits[0, 13, 10] = True, 2, 1
+    assert metrics.energy_inside(edits, regions) == pytest.approx(0.8)
+
+
+def verdict_of(flips=1.0, confirmed=0.9, edit=0.05, images=100, agreement=0.95, training=5000):
+    direction = {"from": "sick", "images": images, "twin_agreement": {"a": 0.99, "b": agreement}}
+    scores = {"flip_rate": flips, "confirmed_flip_rate": confirmed, "mean_edit": edit, "distance_to_real": 0.2}
+    settings = {"follow_weight": 3, "consistency_weight": 1, "gate_weight": 0.2, "steps": 1000, "twin_steps": 600}
+    return judge(scores | {"images": 200, "directions": [direction]}, Circumstances(training, settings))
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict", "advice"),
+    [
+        ({"flips": 0.95, "confirmed": 0.75, "images": 30, "agreement": 0.8}, "trustworthy", ""),
+        ({"images": 20, "confirmed": 0}, "inconclusive", "300 held-out images"),
+        ({"agreement": 0.79}, "inconclusive", "twin_steps=1800"),
+        ({"flips": 0.8, "confirmed": 0.19}, "adversarial", "follow_weight=6"),
+        ({"flips": 0.79, "confirmed": 0.19}, "doubtful", "consistency_weight=2"),
+        ({"confirmed": 0.74, "training": 1000}, "doubtful", "4,000 images instead of 1,000"),
+        ({"edit": 0.121}, "doubtful", "gate_weight=0.4"),
+    ],
+)
+def test_the_verdict_follows_its_cut_offs_and_says_what_would_help(changes, verdict, advice):
+    result = verdict_of(**changes)
+    assert result["verdict"] == verdict
+    assert advice in " ".join(result["advice"])
+    assert bool(result["advice"]) == bool(advice)
+
+
+def test_a_twin_that_always_says_yes_confirms_nothing_in_the_worse_direction(generator_run):
+    class Yes(nn.Module):
+        def forward(self, x):
+            return torch.ones(len(x), 1)
+
+    bench, generator = open_generator(Location.of(generator_run), World.on_cpu())
+    evidence = Evidence(TorchEngine(generator), {"yes": Yes()}, Examiner(bench, bench.loader("test")).images, 0)
+    scores = flip_scores(evidence)
+    assert 0.3 < evidence.confirmed.mean() < 0.7
+    assert scores["confirmed_flip_rate"] == 0
+    assert [direction["twin_agreement"]["yes"] for direction in scores["directions"]] == [0, 1]
+
+
+def test_the_controls_flip_and_are_not_trusted(evaluation, generator_run):
+    table = json.loads((evaluation / "comparison.json").read_text())
+    ours, attack, swap = table[generator_run.name], table["pixel-attack"], table["swap"]
+    assert min(attack["flip_rate"], swap["flip_rate"]) > 0.9
+    assert table["latent-shift"]["flip_rate"] > 0.5
+    assert attack["confirmed_flip_rate"] < 0.2 < ours["confirmed_flip_rate"]
+    assert "trustworthy" not in (attack["verdict"], swap["verdict"])
+    assert swap["mean_edit"] == pytest.approx(swap["distance_to_real"], rel=0.15)
+    assert ours["mean_edit"] == json.loads((generator_run / "scores.json").read_text())["mean_edit"]
+
+
+def test_a_score_that_cannot_be_computed_is_missing_with_its_reason(evaluation):
+    scores = json.loads((evaluation / "comparison.json").read_text())["swap"]
+    assert scores["lpips"] is scores["reconstruction_agreement"] is None
+    assert "--download" in scores["missing"]["lpips"]
+    assert "no autoencoder" in scores["missing"]["reconstruction_agreement"]
+    assert "Not computed: the weights" in (evaluation / "report.html").read_text()
+
+
+def test_a_report_names_no_path_and_can_leave_out_every_image(evaluation, generator_run, tmp_path):
+    page = (evaluation / "report.html").read_text()
+    assert str(generator_run.parent) not in page
+    assert "phantom-" not in page
+    assert 'alt="Original"' in page
+    assert main(["evaluate", str(generator_run), "--no-report-images", "--out", str(tmp_path)]) == 0
+    bare = (tmp_path / "report.html").read_text()
+    assert bare.count("data:image") == bare.count(' by step"') + 1
+    assert main(["evaluate", str(generator_run), "--out", str(generator_run)]) == 2
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+@pytest.mark.parametrize("width", [1200, 375])
+def test_the_report_works_offline_in_a_browser_and_keeps_names_as_text(generator_run, tmp_path, width):
+    from cfx_dist.evaluation.report import write_report
+
+    bench, generator = open_generator(Location.of(generator_run), World.on_cpu())
+    generator.classifier.outputs.sides = ["no", HOSTILE]
+    examiner = Examiner(bench, bench.loader("test"))
+    evidence = examiner.evidence(generator)
+    write_report(
+        Location.of(tmp_path / "r.html"), examiner.scores(evidence, bench.settings), evidence, bench.settings, []
+    )
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, requests, errors = browser.new_page(viewport={"width": width, "height": 800}, offline=True), [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto((tmp_path / "r.html").as_uri())
+        assert page.locator("h2").first.inner_text().startswith("Verdict")
+        assert HOSTILE in page.inner_text("body")
+        assert page.title() != "run"
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        slider, seen = page.locator(".slider").first, []
+        for stop in ("2", "8"):
+            slider.locator("input").fill(stop)
+            answer = int(slider.locator(".answer").inner_text().partition("%")[0])
+            seen.append((answer, slider.locator(".redrawn").get_attribute("src")))
+        assert slider.locator(".asked").inner_text() == "80%"
+        assert seen[0][0] < 50 < seen[1][0]
+        assert seen[0][1] != seen[1][1]
+        assert not errors
+        assert [url for url in requests if not url.startswith("data:")] == [(tmp_path / "r.html").as_uri()]

@@ -1,0 +1,195 @@
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import images_of
+
+from cfx_dist import Explainer
+from cfx_dist.classifiers.runtime import gpu_present
+from cfx_dist.cli import main
+from cfx_dist.config.classifier import Outputs
+from cfx_dist.errors import UserError
+from cfx_dist.inference.engine import Proposal, apply_edit, sigmoid
+from cfx_dist.inference.search import STRONGEST, TOLERANCE, refine
+
+ALONE = """
+import sys
+for name in ("torch", "cfx_dist", "onnx", "ray", "PIL", "scipy"):
+    sys.modules[name] = None
+import numpy as np, onnxruntime
+
+session = onnxruntime.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
+for count in (1, 2, 7, 80):
+    image = np.load(sys.argv[2])[:count]
+    feeds = {"image": image, "target": np.full(count, -1, np.float32), "output": np.zeros(count, np.int64)}
+    flipped, edit, before, after = session.run(None, feeds)
+    assert flipped.shape == edit.shape == image.shape and before.shape == after.shape == (count, 1)
+    assert np.abs(image + 255 * edit - flipped).max() <= 0.501
+    same, nothing, _, again = session.run(None, feeds | {"target": before[:, 0]})
+    assert np.array_equal(same, image) and not nothing.any() and np.array_equal(again, before)
+print(((before > 0.5) != (after > 0.5)).mean())
+"""
+
+
+@pytest.fixture(scope="module")
+def images(shards):
+    return images_of(shards)
+
+
+@pytest.fixture(scope="module")
+def explainer(generator_run):
+    return Explainer(generator_run / "model.onnx", device="cpu")
+
+
+def test_the_file_runs_on_onnxruntime_and_numpy_alone_at_any_batch_size(generator_run, images, tmp_path):
+    np.save(tmp_path / "images.npy", images)
+    command = [sys.executable, "-c", ALONE, generator_run / "model.onnx", tmp_path / "images.npy"]
+    assert float(subprocess.check_output(command)) > 0.8
+
+
+def test_the_file_keeps_the_contract_and_holds_no_path(generator_run, explainer):
+    content = (generator_run / "model.onnx").read_bytes()
+    onnx.checker.check_model(content)
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    assert [(value.name, value.type) for value in session.get_inputs() + session.get_outputs()] == [
+        ("image", "tensor(uint8)"),
+        ("target", "tensor(float)"),
+        ("output", "tensor(int64)"),
+        ("counterfactual", "tensor(uint8)"),
+        *((name, "tensor(float)") for name in ("edit", "before", "after")),
+    ]
+    assert b".py" not in content
+    assert str(generator_run.parent).encode() not in content
+    assert explainer.card.scores["verdict"] in ("trustworthy", "doubtful", "inconclusive")
+    assert (explainer.card.shape, explainer.card.fit, explainer.outputs.sides) == (
+        [32, 32, 1],
+        "stretch",
+        ["no effusion", "effusion"],
+    )
+
+
+def test_the_explainer_imports_neither_torch_nor_ray(generator_run):
+    code = f"""
+import sys, numpy
+from cfx_dist import Explainer
+Explainer({str(generator_run)!r}).explain(numpy.zeros((2, 50, 40), "uint8"), 0.5)
+print([name for name in ("torch", "ray") if name in sys.modules])"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_reached_is_what_the_classifier_says_of_the_returned_pixels(explainer, images):
+    result = explainer.explain(images)
+    assert result.after == pytest.approx(explainer.predict(result.counterfactuals), abs=1e-4)
+    assert np.array_equal(result.reached, ((result.before > 0.5) != (result.after > 0.5))[:, 0])
+    assert result.reached.mean() > 0.9
+
+
+def test_the_search_hits_targets_that_one_pass_misses(explainer, images):
+    targets = np.linspace(0.1, 0.9, len(images))
+    once, searched = (explainer.explain(images, targets, search=search) for search in (False, True))
+    assert once.reached.mean() < 0.6
+    assert searched.reached.mean() > 0.85
+    assert np.array_equal(searched.reached, np.abs(searched.after[:, 0] - targets) <= TOLERANCE)
+    assert np.abs(apply_edit(images, searched.edits).astype(int) - searched.counterfactuals).max() <= 1
+
+
+def test_a_class_name_changes_only_the_images_of_the_other_class(explainer, images):
+    result = explainer.explain(images, "effusion")
+    unchanged = (result.counterfactuals == images).all((1, 2, 3))
+    assert np.array_equal(unchanged, result.before[:, 0] > 0.5)
+    assert np.array_equal(result.reached, result.after[:, 0] > 0.5)
+
+
+def test_other_sizes_and_grey_as_rgb_are_fitted_as_in_packing(explainer, images):
+    large = [image.repeat(3, 0).repeat(2, 1).repeat(3, 2) for image in images]
+    assert ((explainer.predict(large) > 0.5) == (explainer.predict(images) > 0.5)).mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (lambda x: x / 255, {}, "must be uint8"),
+        (lambda x: x[0], {}, "single image in a list"),
+        (lambda x: x.transpose(0, 3, 1, 2), {}, "must be uint8"),
+        (lambda x: x[:0], {}, "empty"),
+        (lambda x: x, {"target": 1.5}, "not a probability"),
+        (lambda x: x, {"target": [0.1, 0.2]}, "2 values for 80 images"),
+        (lambda x: x, {"target": "efusion"}, "Did you mean 'effusion'"),
+        (lambda x: x, {"output": -1}, "does not explain the output"),
+    ],
+)
+def test_bad_requests_are_refused(explainer, images, change, options, message):
+    with pytest.raises(UserError, match=message):
+        explainer.explain(change(images), **options)
+
+
+def test_files_that_are_not_ours_are_refused(generator_run, tmp_path):
+    with pytest.raises(UserError, match="not an ONNX file"):
+        Explainer(generator_run / "scores.json")
+    model = onnx.load(generator_run / "model.onnx")
+    model.metadata_props[0].value = '{"format_version": 99}'
+    onnx.save(model, tmp_path / "newer.onnx")
+    with pytest.raises(UserError, match="newer cfx-dist"):
+        Explainer(tmp_path / "newer.onnx")
+
+
+def test_an_fp16_export_is_smaller_and_draws_the_same(generator_run, explainer, images, tmp_path):
+    command = ["export", str(generator_run), str(tmp_path / "half.onnx"), "--precision", "fp16"]
+    assert main(command) == 0
+    assert (tmp_path / "half.onnx").stat().st_size < (generator_run / "model.onnx").stat().st_size
+    half, full = (each.explain(images, search=False) for each in (Explainer(tmp_path / "half.onnx"), explainer))
+    assert np.abs(half.edits - full.edits).max() < 0.02
+    assert half.before == pytest.approx(full.before, abs=1e-3)
+    assert main(command) == 2
+
+
+@pytest.mark.skipif(gpu_present(), reason="needs a machine without a GPU")
+def test_asking_for_cuda_without_it_is_an_error_and_no_silent_fallback(generator_run):
+    with pytest.raises(UserError, match="no NVIDIA GPU"):
+        Explainer(generator_run, device="cuda")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_cuda_provider_draws_what_the_cpu_draws(generator_run, explainer, images):
+    on_gpu = Explainer(generator_run, device="cuda").explain(images[:11], search=False)
+    assert np.abs(on_gpu.edits - explainer.explain(images[:11], search=False).edits).max() < 0.02
+
+
+class Curve:
+    """An engine for one number, whose log-odds are a known function of it."""
+
+    outputs = Outputs(kind="binary", names=["y"], explained=[0], thresholds=[0.5], units=[1])
+
+    def __init__(self, function):
+        self.judge = function
+
+    def search(self, edit, target):
+        start, edits = np.zeros((1, 1), np.float32), np.float32([[edit]])
+        goal = np.array([9.0 if np.isnan(target) else np.log(target / (1 - target))])
+        first = Proposal(edits, edits, self.judge(start), self.judge(edits), goal, np.zeros(1, int))
+        return refine(self, start, np.array([target]), first)
+
+
+@given(edit=st.floats(0.7, 4), power=st.floats(0.7, 2), target=st.floats(0.05, 0.95))
+def test_the_search_finds_any_target_within_reach(edit, power, target):
+    result = Curve(lambda x: 8 * x**power - 6).search(edit, target)
+    assert result.reached[0]
+    assert sigmoid(8 * result.counterfactuals[0, 0] ** power - 6) == pytest.approx(target, abs=TOLERANCE)
+
+
+def test_a_flip_is_left_alone_once_it_crosses_and_is_never_pushed_far():
+    line = Curve(lambda x: 8 * x - 6)
+    assert line.search(0.8, np.nan).strength[0] == 1
+    assert line.search(0.7, np.nan).after[0, 0] == pytest.approx(0.95, abs=0.01)
+
+
+def test_what_is_out_of_reach_or_not_finite_is_not_reached():
+    weak = Curve(lambda x: x - 6).search(1, np.nan)
+    assert (weak.reached[0], weak.strength[0]) == (False, STRONGEST)
+    assert not Curve(lambda x: np.where(x == 0, 6.0, np.nan)).search(1, np.nan).reached[0]
