@@ -61,7 +61,7 @@ class Table:
                 train("joint", run, **inputs)
         elif not is_trained(run := self.work / f"search-{row}-{self.options.rounds}"):
             own = {"autoencoder": self.folder(row.partition("-")[0]), "search_rounds": self.options.rounds}
-            trained("prototype-search", run, batch_size=PIECE, **inputs, **own)
+            trained("prototype-search", run, batch_size=PIECE, precision=self.options.precision, **inputs, **own)
         bench, generator = open_generator(Location.of(run), World.single())
         return engine_for(generator), open_autoencoder(self.folder("judge"), bench, "judge")
 
@@ -92,6 +92,7 @@ def main():
     parser.add_argument("--images", type=int, default=1000)
     parser.add_argument("--steps", type=int, default=1000, help="of each autoencoder")
     parser.add_argument("--rounds", type=int, default=2, help="of the search")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of the search's gradients")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS[:3])
     parser.add_argument("--seconds", type=float, help="begin no further piece after this long")
     options = parser.parse_args()

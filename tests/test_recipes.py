@@ -18,7 +18,7 @@ from cfx_dist.data.pack import pack
 from cfx_dist.data.tensors import load_model
 from cfx_dist.inference.searching import engine_for
 from cfx_dist.storage import Location
-from cfx_dist.training.exporting import open_generator
+from cfx_dist.training.exporting import export_again, open_generator
 from cfx_dist.training.folders import stored_settings
 from cfx_dist.training.run import measure
 from cfx_dist.training.tracking import read_history
@@ -91,6 +91,12 @@ def test_a_recipe_trains_saves_loads_and_matches_its_export(recipe, finished):
     np.testing.assert_allclose(exported.edits, ours.edits, atol=1e-4)
     np.testing.assert_allclose(exported.before, ours.before, atol=1e-3)
     assert np.abs(exported.counterfactuals.astype(float) - ours.counterfactuals).max() <= 1
+
+
+def test_batch_normalisation_exports_in_half_precision(finished, tmp_path):
+    folder, half = finished("thesis/joint"), tmp_path / "half.onnx"
+    export_again(Location.of(folder), Location.of(half), "fp16", None, None, World.on_cpu())
+    assert half.stat().st_size < 0.7 * (folder / "model.onnx").stat().st_size
 
 
 @pytest.mark.parametrize("recipe", packaged())

@@ -47,6 +47,8 @@ class SearchSettings(SlidesShape, GeneratorSettings):
     """Which networks and losses to train."""
     autoencoder: str | None = None
     """A run of `plain-autoencoder` or `supervised-autoencoder`. Default: train a plain one first, inside `out`."""
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """`bf16` speeds up the search's gradients where the device has it. Iterates are judged in fp32 regardless."""
     test_images: PositiveInt = 200
     """Score on at most this many held-out images. Each costs two searches."""
     search_steps: PositiveInt = 1000

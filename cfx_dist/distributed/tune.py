@@ -111,7 +111,7 @@ def _search(sweep: "Sweep", each: Demand, whole: Demand) -> None:
     searcher = SweepSearcher(sweep)
     if not searcher.remaining:
         return
-    if isinstance(sweep.base, GeneratorSettings) and not searcher.trials:
+    if (isinstance(sweep.base, GeneratorSettings) or sweep.base.first_stage()) and not searcher.trials:
         on_workers(sweep.share, whole, sweep.out, sweep.base.max_failures)
     at_once = min(each.room(supply()) // each.workers, MOST_AT_ONCE, searcher.remaining)
     console.say(f"Trials to run: {searcher.remaining}, {at_once} at a time, each on {each}.")

@@ -21,7 +21,7 @@ class Measure:
 MEASURES = [
     Measure("flip_rate", "Flipped", ".1%", "The classifier gave the other answer for the redrawn image."),
     Measure("confirmed_flip_rate", "Confirmed", ".1%", "Two independent networks did too. The worse direction counts."),
-    Measure("mean_edit", "Mean edit", ".3f", "The average change of a pixel, where black to white is 1."),
+    Measure("mean_edit", "Mean edit", ".3f", "The average change of a value. For a pixel, black to white is 1."),
     Measure("edit_area", "Area edited", ".0%", "The share of pixels that changed by more than ten grey levels."),
     Measure("consistency_r2", "Consistency R²", ".3f", "How exactly a requested probability is met; 1 is perfect."),
     Measure("consistency_r2_one_pass", "R², one pass", ".2f", "The same without adjusting the edit's strength."),

@@ -108,7 +108,7 @@ def _halved(generator: Generator) -> Generator:
     shared = (generator.classifier, generator.task)
     halved = copy.deepcopy(generator, {id(part): part for part in shared})
     for layer in halved.modules():
-        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear | nn.BatchNorm2d):
             layer.half().register_forward_pre_hook(lambda _, inputs: inputs[0].half())
     return halved
 

@@ -133,9 +133,10 @@ class PrototypeSearch(Generator):
         """FISTA's iterates."""
         settings, current, ahead = self.settings, x, x
         for step in range(settings.search_steps):
-            with torch.enable_grad():
-                at = ahead.detach().requires_grad_()
-                (slope,) = torch.autograd.grad(self.loss(at, x, aim, weight).sum(), at)
+            at = ahead.detach().requires_grad_()
+            with torch.enable_grad(), torch.autocast(x.device.type, torch.bfloat16, settings.precision == "bf16"):
+                loss = self.loss(at, x, aim, weight).sum()
+            (slope,) = torch.autograd.grad(loss, at)
             rate = settings.search_rate * math.sqrt(1 - step / settings.search_steps)
             change = ahead - rate * slope.clamp(-GRADIENT_LIMIT, GRADIENT_LIMIT) - x
             previous, current = current, (x + F.softshrink(change, settings.sparsity_weight)).clamp(0, 1)

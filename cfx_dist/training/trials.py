@@ -119,7 +119,7 @@ class Sweep:
         if bench.settings.first_stage():
             pretrained_autoencoder(bench)
         bench.survey  # noqa: B018 (made on first use)
-        if world.leads:
+        if world.leads and bench.classifier:
             self._examiner(bench).twins  # noqa: B018
 
     def run(self, settings: RunSettings, rungs: Sequence[int], world: World) -> Scores | None:
