@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from support import TINY, run, workbench
 from torch import nn
+from torch.jit._trace import trace
 
 from cfx_dist import Explainer
 from cfx_dist.classifiers.classifier import one_against_rest
@@ -91,7 +92,7 @@ def save_as(form, network, folder):
             return folder / "m.pt2", {}
         case "torchscript":
             with warnings.catch_warnings(action="ignore"):
-                torch.jit.trace(network, EXAMPLE).save(str(folder / "m.pt"))
+                trace(network, EXAMPLE).save(str(folder / "m.pt"))
             return folder / "m.pt", {}
         case "onnx":
             return to_onnx(network, folder / "m.onnx", input_names=["x"], dynamic_axes={"x": {0: "n"}}), {}

@@ -1,4 +1,4 @@
-"""Several labels, a softmax and a regressor, on colour images of an awkward size whose classifiers are known exactly."""
+"""Several labels, a softmax and a regressor, on odd-sized colour images whose classifiers are known exactly."""
 
 import numpy as np
 import pytest
