@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from common import hardware, print_header, print_row, quietly, train
+from common import hardware, print_header, print_row, quietly
 from papers_common import Pieces, is_trained, trained
 
 from cfx_dist.config.recipes import load_settings
@@ -75,10 +75,9 @@ class Study:
         recipe, own, _ = SYSTEMS[name]
         own = own | {"classifier": self.folder(classifier)}
         if name == "default":
-            run = self.options.default or self.work / name
-            if not self.options.default:
-                train(recipe, run, data=self.options.data, **own)
-            return open_generator(Location.of(run), World.single())
+            if self.options.default:
+                return open_generator(Location.of(self.options.default), World.single())
+            return trained(recipe, self.work / name, data=self.options.data, **own)
         if name == "image-residual":
             own["autoencoder"] = self.folder("autoencoder")
         if name == "cae-perceptual":
