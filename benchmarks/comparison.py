@@ -51,7 +51,8 @@ def main():
     print_header("Classifier", "Seed", "Method", "Verdict", *(measure.title for measure in HEADLINES))
     for network in options.networks:
         classifier = out / network.replace("/", "-")
-        train("classifier", classifier, data=options.data, network=network)
+        if not (classifier / "scores.json").exists():
+            train("classifier", classifier, data=options.data, network=network)
         data = fewer(options.data, count, out / f"shards-{count}") if count else options.data
         for seed in options.seeds:
             run = Path(f"{classifier}-{options.recipe}-{count or 'all'}-{seed}")
