@@ -27,7 +27,7 @@ class Job:
         self.inputs = [Location.of(place) for place in inputs]
         self.chunks, self.fingerprint = find_chunks(self.inputs, options.split, self.out)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        # A thread for each chunk overlaps decoding, inference and writing, and beats sharing each pass between cores.
+        # A thread for each chunk overlaps decoding, inference and writing.
         self.threads = min(cores, len(self.chunks))
         self.explainer = ChunkExplainer(self.model, self.out, options, cores // self.threads)
         verdict = self.explainer.card.scores.get("verdict", "trustworthy")
