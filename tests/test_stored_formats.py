@@ -13,6 +13,7 @@ from cfx_dist.inference.graph import TorchEngine
 from cfx_dist.storage import Location
 from cfx_dist.training.exporting import open_generator
 from cfx_dist.training.run import train
+from cfx_dist.training.tracking import read_history
 from cfx_dist.training.world import World
 
 V1 = Path(__file__).parent / "fixtures" / "v1"
@@ -43,3 +44,13 @@ def test_the_run_resumes_from_its_checkpoint(tmp_path):
     (run / "scores.json").unlink()
     method = train(workbench(run / "config.yaml", data=V1 / "shards", classifier=V1 / "classifier", out=run))
     assert all(value.equal(method.state_dict()[name]) for name, value in load_file(run / "model.safetensors").items())
+
+
+def test_a_run_that_was_cut_short_trains_on(tmp_path):
+    run = shutil.copytree(V1 / "joint", tmp_path / "joint")
+    (run / "scores.json").unlink()
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("\nsteps: 150", "\nsteps: 160"))
+    train(workbench(run / "config.yaml", data=V1 / "shards", classifier=V1 / "classifier", out=run))
+    *_, before, after = read_history(Location.of(run))
+    assert (before["step"], after["step"]) == (150, 160)
+    assert after["loss"] == pytest.approx(before["loss"], rel=0.2)

@@ -10,7 +10,7 @@ from torch import Tensor
 from cfx_dist.errors import UserError
 from cfx_dist.storage import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL = "model.safetensors"
 
 

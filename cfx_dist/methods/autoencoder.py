@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cfx_dist.config.methods import AutoencoderSettings, AutoencoderShape
@@ -39,6 +39,9 @@ class Reconstruction(Method):
         super().__init__(settings, task)
         self.autoencoder = build_autoencoder(settings, task)
         self.losses = ReconstructionLosses(self.autoencoder, settings, task)
+
+    def matrices(self) -> list[nn.Parameter]:
+        return self.autoencoder.kernels()
 
     def prepare(self, batch: Batch) -> Tensors:
         x = self.pixels(batch)

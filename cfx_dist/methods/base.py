@@ -48,6 +48,10 @@ class Method(nn.Module):
         self.task, self.augment = task, bool(settings.augment)
         self.precision = torch.float32  # set by the loop, for networks that `prepare` runs
 
+    def matrices(self) -> list[nn.Parameter]:
+        """The weights that get orthogonalised updates, which learn faint features (a colour, a rib) far sooner."""
+        return []
+
     def start(self, survey: Survey) -> np.ndarray:
         """Learn what is needed from the survey. Returns how often to draw each training row."""
         return np.ones(len(survey.labels))

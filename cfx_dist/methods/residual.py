@@ -6,21 +6,24 @@ change is learned from the classifier, by a coarse gate that pays for its area.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cfx_dist.config.methods import ResidualSettings
 from cfx_dist.data.loaders import Batch
 from cfx_dist.methods.autoencoder import ReconstructionLosses, build_autoencoder
 from cfx_dist.methods.base import Generator, Task, Tensors
-from cfx_dist.methods.targets import pick
+from cfx_dist.methods.targets import MOST_LIMIT, pick
 from cfx_dist.nets.trunk import Trunk
 
 PRIOR_DRAWS = 4
 GATE_BIAS = 2.0  # the gate starts almost open
-GATE_RANGE = 4.0  # beyond this the sigmoid is too flat to recover
+GATE_RANGE = (-7.0, 4.0)  # above it the sigmoid is too flat to close again; below it a white marker leaves no trace
+CELL_GAIN = 40  # lets a cell cross that range in about 200 steps
+NO_LIMIT = 1e9  # finite, as everything in a checkpoint must be
 GATE_SLACK_WEIGHT = 0.01
 PROBABILITY_WEIGHT = 3  # within consistency, beside the log-odds
 
@@ -29,7 +32,23 @@ def ramp(progress: float, start: float, end: float) -> float:
     return min(max((progress - start) / (end - start), 0.0), 1.0)
 
 
+class CellBias(nn.Module):
+    """The gate's own logit for each cell.
+
+    The trunk's weights are shared by all cells, and their gradient is mostly noise from the few that matter. With a
+    weight of its own, a cell to which the classifier never reacts closes at full speed.
+    """
+
+    def __init__(self, rows: int, columns: int) -> None:
+        super().__init__()
+        self.logits = nn.Parameter(torch.zeros(rows, columns))
+
+    def forward(self, gate: Tensor) -> Tensor:
+        return gate + (GATE_BIAS + CELL_GAIN * self.logits)
+
+
 class Residual(Generator):
+    limit: Tensor
     mean: Tensor
     spread: Tensor
     batch_moments: Tensor
@@ -44,9 +63,21 @@ class Residual(Generator):
         size = settings.trunk_width, settings.trunk_blocks
         self.prior = Trunk(latent, 3 + 2 * explained, latent[0], *size)
         self.residual = Trunk(latent, 5 * explained, explained * latent[0] + 1, *size)
+        self.cells = CellBias(*latent[1:])
+        limit = NO_LIMIT if self.classifier.outputs.kind == "regression" else MOST_LIMIT
+        self.register_buffer("limit", torch.tensor(limit))
         self.register_buffer("mean", torch.zeros(latent))
         self.register_buffer("spread", torch.ones(()))
         self.register_buffer("batch_moments", torch.zeros(2, *latent), persistent=False)
+
+    def _load_from_state_dict(self, state: Tensors, prefix: str, *rest: Any) -> None:
+        """Format 1 had no limit and no bias for each cell. These values draw what it drew."""
+        state.setdefault(f"{prefix}limit", torch.tensor(NO_LIMIT))
+        state.setdefault(f"{prefix}cells.logits", torch.zeros_like(self.cells.logits))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def matrices(self) -> list[nn.Parameter]:
+        return self.autoencoder.kernels()
 
     def prepare(self, batch: Batch) -> Tensors:
         inputs = super().prepare(batch)
@@ -83,10 +114,10 @@ class Residual(Generator):
         self.batch_moments.copy_(torch.stack([z.mean(0), z.square().mean(0)]))
         u = (z - self.mean) / self.spread
         move, gate = self._move(u, t0, t1)
-        losses["prior"] = self._prior_loss(u, t0, inputs["time"], inputs["prior_noise"])
-        losses["follow"] = F.mse_loss(move, self._transport(u, t0, t1))
+        losses["prior"] = self._prior_loss(u, self._limited(t0), inputs["time"], inputs["prior_noise"])
+        losses["follow"] = F.mse_loss(move, self._transport(u, self._limited(t0), self._limited(t1)))
         losses["gate_area"] = gate.sigmoid().mean()
-        losses["gate_slack"] = F.relu(gate.abs() - GATE_RANGE).square().mean()
+        losses["gate_slack"] = (gate - gate.clamp(*GATE_RANGE)).square().mean()
         if any(name in wanted for name in ("consistency", "drift", "edit", "gate_energy")):
             opening, change = self._render(x, z, move, gate)
             edit = opening * change
@@ -98,7 +129,17 @@ class Residual(Generator):
             losses["drift"] = (self._miss(t, t0) * ~self.targets.chosen(output)).sum(1).mean() / max(t.shape[1] - 1, 1)
         return losses
 
+    def _limited(self, t: Tensor) -> Tensor:
+        """How far past sure an image lies goes with its contrast or exposure, which an edit would then copy."""
+        return t.clamp(-self.limit, self.limit)
+
+    def _met(self, t: Tensor, goal: Tensor) -> Tensor:
+        """`t`, but a goal at the limit is met by anything beyond it."""
+        return torch.where(self._limited(t) == goal, goal, t)
+
     def _miss(self, t: Tensor, goal: Tensor) -> Tensor:
+        goal = self._limited(goal)
+        t = self._met(t, goal)
         return (
             F.huber_loss(t, goal, reduction="none") / self.targets.scale
             + PROBABILITY_WEIGHT * (t.sigmoid() - goal.sigmoid()).square()
@@ -121,10 +162,11 @@ class Residual(Generator):
 
     def _move(self, u: Tensor, t0: Tensor, t1: Tensor) -> tuple[Tensor, Tensor]:
         """The step in the latent, which is exactly 0 when nothing is asked, and the gate's logits."""
-        asked = (t1 - t0)[:, self.targets.explained]
+        t1 = self._limited(t1)
+        asked = (t1 - self._met(t0, t1))[:, self.targets.explained]
         out = self.residual(u, torch.cat([self.targets.features(t0), self.targets.features(t1), asked.tanh()], 1))
         heads = out[:, 1:].unflatten(1, (asked.shape[1], -1))
-        return (heads * (asked / self.targets.scale)[:, :, None, None, None]).sum(1), out[:, :1] + GATE_BIAS
+        return (heads * (asked / self.targets.scale)[:, :, None, None, None]).sum(1), self.cells(out[:, :1])
 
     def _render(self, x: Tensor, z: Tensor, move: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
         """The gate and the ungated edit, at the size of the image."""

@@ -51,6 +51,10 @@ class Autoencoder(nn.Module):
             decoder += [conv3(narrow, narrow)]
         self.decoder = nn.Sequential(*decoder, nn.SiLU(), conv3(widths[0], channels))
 
+    def kernels(self) -> list[nn.Parameter]:
+        """The weights of the convolutions, unless they are frozen."""
+        return [weight for weight in self.parameters() if weight.ndim == 4 and weight.requires_grad]
+
     def encode(self, x: Tensor) -> Tensor:
         below, right = -self.height % self.stride, -self.width % self.stride
         if below or right:

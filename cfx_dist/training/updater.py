@@ -1,4 +1,4 @@
-"""One update of a method's weights: mixed precision, DDP, clipping and AdamW. Nothing here waits for the device."""
+"""One update of a method's weights: mixed precision, DDP and clipping. Nothing here waits for the device."""
 
 import ctypes
 import math
@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from cfx_dist.config.run import RunSettings
 from cfx_dist.data.tensors import under
 from cfx_dist.methods.base import Method, Tensors
+from cfx_dist.training.optimiser import Optimiser
 from cfx_dist.training.world import World, choose_precision
 
 STEPS_THAT_REPAY_COMPILING = 5000
@@ -33,7 +34,9 @@ class Updater:
         self.on_gpu = world.device.type == "cuda"
         method.precision = choose_precision(settings.precision, world.device)
         self.parameters = [parameter for parameter in method.parameters() if parameter.requires_grad]
-        self.optimiser = torch.optim.AdamW(self.parameters, betas=(0.9, 0.99), weight_decay=0, fused=True)
+        self.optimiser = Optimiser(
+            self.parameters, method.matrices(), torch.bfloat16 if method.precision == torch.bfloat16 else torch.float32
+        )
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=method.precision == torch.float16)
         self.losses: Callable[[Tensors, tuple[str, ...]], Tensors] = method
         if self.on_gpu:
