@@ -96,7 +96,15 @@ def test_the_cache_is_used_only_under_its_cap(shards):
     split = Split.open(shards, "train")
     size = len(split) * 32 * 32 / 1e9
     assert isinstance(Loader(split, CPU, cache_gb=1.01 * size).reader, CacheReader)
-    assert not isinstance(Loader(split, CPU, cache_gb=0.99 * size).reader, CacheReader)
+    assert isinstance(Loader(split, CPU, cache_gb=0.99 * size).reader, dali.DaliReader)
+
+
+@pytest.mark.parametrize("kind", ["webdataset", "dali"])
+def test_an_image_that_was_overwritten_is_a_clear_error(shards, tmp_path, kind):
+    tar = shutil.copytree(shards, tmp_path / "copy") / "val-00000.tar"
+    tar.write_bytes(tar.read_bytes().replace(b"\x89PNG", b"oops", 1))
+    with pytest.raises(UserError, match=r"A val shard in .* is damaged"):
+        Loader(Split.open(tmp_path / "copy", "val"), CPU, kind).first(100)
 
 
 def test_a_shard_that_was_cut_short_is_named(shards, tmp_path):

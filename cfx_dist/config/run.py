@@ -47,7 +47,7 @@ class RunSettings(Settings):
     batch_size: PositiveInt | None = None
     """Images in one update, over all workers. Default: the image size's own, or half of it for each worker if more."""
     learning_rate: PositiveFloat | None = None
-    """The peak rate of AdamW. Default: by image size."""
+    """The optimiser's peak rate. Default: by image size."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """How the rate changes after its warm-up."""
     patience: PositiveInt | None = None
@@ -69,7 +69,7 @@ class RunSettings(Settings):
     compile: bool | None = None
     """Compile the step, with CUDA graphs on a GPU. Default: on a GPU, when enough steps remain to repay it."""
     loader: Literal["auto", "dali", "webdataset"] = "auto"
-    """What decodes the shards. `auto` is DALI on a GPU, and webdataset with Pillow without one."""
+    """What decodes the shards. `auto` is DALI, but webdataset with Pillow for data that a CPU caches."""
     cache_gb: NonNegativeFloat | None = None
     """Keep a split decoded on the device if it fits in this. Default: 2 on a CPU, and 30% of a GPU's memory."""
     checkpoint_seconds: NonNegativeFloat = 60

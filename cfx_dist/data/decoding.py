@@ -12,7 +12,6 @@ import numpy as np
 from PIL import Image
 
 from cfx_dist.data.split import Split
-from cfx_dist.errors import UserError
 
 Job = TypeVar("Job")
 Done = TypeVar("Done")
@@ -51,7 +50,7 @@ def decoded_batches(
             pixels = [np.asarray(Image.open(io.BytesIO(data), formats=("JPEG", "PNG"))) for data in encoded]
             return np.stack(pixels).reshape(-1, *split.shape)
         except (OSError, ValueError) as error:
-            raise UserError(f"A {split.name} shard in {split.folder} is damaged ({error}). Pack it again.") from None
+            raise split.undecodable(error) from None
 
     stream = (members(shard)[position] for shard, positions in split.visits(rows) for position in positions)
     return ahead(decode, iter(lambda: list(islice(stream, batch_size)), []), threads)

@@ -79,5 +79,8 @@ class Split:
             if (self.folder / f"{shard.name}.tar").size() != shard.size:
                 raise self._damaged(shard.name)
 
+    def undecodable(self, cause: object) -> UserError:
+        return UserError(f"A {self.name} shard in {self.folder} is damaged ({cause}). Pack it again.")
+
     def _damaged(self, shard: str) -> UserError:
         return UserError(f"{self.folder / shard}.tar is missing or differs from its manifest. Copy or pack it again.")

@@ -41,15 +41,39 @@ def has_reached(
     outputs: Outputs, log_odds: np.ndarray, target: np.ndarray, output: np.ndarray, wanted: np.ndarray
 ) -> np.ndarray:
     """Whether `log_odds` are on the `wanted` side where `target` is NaN, and near `target` elsewhere."""
+    crossed, anywhere = side(outputs, log_odds, output) == wanted, np.isnan(target)
+    if anywhere.all():
+        return crossed
     tolerance = TOLERANCE * (9 * np.array(outputs.units)[output] if outputs.kind == "regression" else 1)
     near = np.abs(pick(to_value(outputs, log_odds), output) - target) <= tolerance
-    return np.where(np.isnan(target), side(outputs, log_odds, output) == wanted, near)
+    return np.where(anywhere, crossed, near)
 
 
 def refine(engine: Engine, images: np.ndarray, target: np.ndarray, first: Proposal, tries: int = TRIES) -> Result:
     """The result of `first`, a generator's pass, after at most `tries` strengths for each image, 1 included."""
     outputs, output = engine.outputs, first.output
     wanted = wanted_side(outputs, first.goal, output)
+    reached = has_reached(outputs, first.after, target, output, wanted)
+    strength = np.ones(len(images), np.float32)
+    counterfactuals, edits, after = first.counterfactuals, first.edits, first.after
+    if tries > 1 and not reached.all():
+        counterfactuals, edits, after = _search(engine, images, target, first, tries, wanted, reached, strength)
+    values = to_value(outputs, first.before), to_value(outputs, after)
+    return Result(counterfactuals, edits, *values, reached, output, strength, wanted)
+
+
+def _search(
+    engine: Engine,
+    images: np.ndarray,
+    target: np.ndarray,
+    first: Proposal,
+    tries: int,
+    wanted: np.ndarray,
+    reached: np.ndarray,
+    strength: np.ndarray,
+) -> tuple[np.ndarray, ...]:
+    """The closest counterfactuals, their edits and their log-odds. `reached` and `strength` are updated in place."""
+    outputs, output = engine.outputs, first.output
     goal = np.where(np.isnan(target), first.goal.clip(-FLIP_LOG_ODDS, FLIP_LOG_ODDS), first.goal)
     direction = np.sign(goal - pick(first.before, output))
 
@@ -57,8 +81,7 @@ def refine(engine: Engine, images: np.ndarray, target: np.ndarray, first: Propos
         return np.nan_to_num(direction[rows] * (pick(log_odds, output[rows]) - goal[rows]), nan=np.inf)
 
     counterfactuals, after = first.counterfactuals.copy(), first.after.copy()
-    reached = has_reached(outputs, after, target, output, wanted)
-    strength, tried = np.ones(len(images), np.float32), np.ones(len(images), np.float32)
+    tried = np.ones_like(strength)
     at_zero, error = overshoot(first.before, slice(None)), overshoot(after, slice(None))
     least_error = np.abs(error)
     low, low_error = np.zeros_like(tried), at_zero.copy()
@@ -88,8 +111,7 @@ def refine(engine: Engine, images: np.ndarray, target: np.ndarray, first: Propos
         edits[changed] = _scaled(edits[changed], strength[changed])
         if images.dtype == np.uint8:
             edits[changed] = edits[changed].clip(-(images[changed] / 255), 1 - images[changed] / 255)
-    values = to_value(outputs, first.before), to_value(outputs, after)
-    return Result(counterfactuals, edits, *values, reached, output, strength, wanted)
+    return counterfactuals, edits, after
 
 
 def _scaled(edits: np.ndarray, strength: np.ndarray) -> np.ndarray:

@@ -48,7 +48,8 @@ def inspect(settings: RunSettings, given: Given | None = None) -> tuple[RunSetti
     if isinstance(settings, GeneratorSettings) and settings.classifier.path == FROM_PYTHON and given is None:
         raise UserError("classifier: this run's classifier was a Python object. Repeat the call to `cfx_dist.train`.")
 
-    trial = settings.resolved(train.facts).but(cache_gb=0, precision="fp32")
+    loader = "webdataset" if settings.loader == "auto" else settings.loader  # the few images here do not repay DALI
+    trial = settings.resolved(train.facts).but(cache_gb=0, precision="fp32", loader=loader)
     bench = Workbench(trial, World.on_cpu(), given)
     method = bench.build(trial)
     if named:

@@ -36,9 +36,11 @@ class Reader(Protocol):
 class Loader:
     def __init__(self, split: Split, device: torch.device, kind: str = "auto", cache_gb: float | None = None) -> None:
         self.split, self.device = split, device
-        self.reader = _decoder(split, device, kind)
         size = len(split) * math.prod(split.shape) * (1 if len(split.shape) == 3 else 4)
-        if 0 < size <= _cache_bytes(device, cache_gb):
+        cached = size <= _cache_bytes(device, cache_gb)
+        # DALI is the faster on a CPU too, but one pass to fill the cache does not repay its import.
+        self.reader = _decoder(split, device, kind, prefer_dali=device.type == "cuda" or not cached)
+        if size and cached:
             self.reader = CacheReader(self.reader.read, len(split), device)
         self.labels = torch.from_numpy(split.labels).to(device)
 
@@ -65,11 +67,11 @@ def _cache_bytes(device: torch.device, cache_gb: float | None) -> float:
     return 1e9 * (CPU_CACHE_GB if cache_gb is None else cache_gb)
 
 
-def _decoder(split: Split, device: torch.device, kind: str) -> Reader:
+def _decoder(split: Split, device: torch.device, kind: str, prefer_dali: bool) -> Reader:
     usable = len(split.shape) == 3 and find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
     if kind == "dali" and not usable:
         raise UserError("loader=dali needs Linux, the nvidia-dali package and image data. Use loader=webdataset.")
-    if kind == "dali" or (kind == "auto" and usable and device.type == "cuda"):
+    if kind == "dali" or (kind == "auto" and usable and prefer_dali):
         from cfx_dist.data.loaders.dali import DaliReader
 
         return DaliReader(split, device)

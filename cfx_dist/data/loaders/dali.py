@@ -40,7 +40,12 @@ class DaliReader:
             pipeline = self._pipeline(tars, indexes, batch_size)
         for start in range(0, len(rows), batch_size):
             on_gpu = self.device.type == "cuda"
-            (images,) = pipeline.run(torch.cuda.current_stream(self.device) if on_gpu else None)
+            try:
+                (images,) = pipeline.run(torch.cuda.current_stream(self.device) if on_gpu else None)
+            except RuntimeError as error:
+                if "decod" not in str(error).lower():
+                    raise
+                raise self.split.undecodable("DALI cannot decode an image") from error
             # The reader fills the last batch by starting over.
             yield torch.from_dlpack(images.as_tensor())[: len(rows) - start]
 
