@@ -129,6 +129,18 @@ def test_only_reconstruction_reaches_the_autoencoder(joint):
     assert method.residual.head.weight.grad.any()
 
 
+def test_an_image_that_is_past_sure_is_left_alone_when_asked_to_be_surer(joint):
+    bench = joint()
+    method = train(bench)
+    x = method.pixels(bench.loader("train").first(1))
+
+    def edit(own, asked):
+        return method.edit(x, torch.tensor([[own]]), torch.tensor([[asked]]), torch.zeros(1, dtype=int))
+
+    assert not edit(15.0, 40.0).any() and not edit(-40.0, -15.0).any()
+    assert edit(-3.0, 15.0).any() and edit(-3.0, 15.0).equal(edit(-3.0, 40.0))
+
+
 def test_image_residual_freezes_an_autoencoder_of_its_own_or_a_named_one(joint, shards, tmp_path):
     own = train(joint("own", "image-residual"))
     (folder,) = (tmp_path / "own").glob("autoencoder-*")
