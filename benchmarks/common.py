@@ -1,5 +1,6 @@
 """What the quality benchmarks share. Runs are resumable, so a benchmark that is repeated only does what is missing."""
 
+import argparse
 import os
 import platform
 from pathlib import Path
@@ -10,6 +11,10 @@ from cfx_dist import console
 from cfx_dist.config.recipes import load_settings
 from cfx_dist.data.decoding import decoded_batches, indexed_members
 from cfx_dist.data.split import Split
+
+
+def command_line(description):
+    return argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
 
 
 def quietly():

@@ -6,12 +6,11 @@ Each network is trained once, and is then explained once for each seed. `--train
 twins only that many of the training images.
 """
 
-import argparse
 import json
 from pathlib import Path
 
 import numpy as np
-from common import hardware, print_header, print_row, quietly, read_images, train
+from common import command_line, hardware, print_header, print_row, quietly, read_images, train
 
 from cfx_dist.config.commands import EvaluateSettings
 from cfx_dist.config.pack import PackSettings
@@ -35,7 +34,7 @@ def fewer(data, count, out):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("data")
     parser.add_argument("out", type=Path)
     parser.add_argument("settings", nargs="*")

@@ -5,10 +5,8 @@ python benchmarks/digits.py SHARDS CLASSIFIER_RUN GENERATOR_RUN
 Runs that do not exist yet are trained with the defaults. The other rows weaken each edit by a fixed factor.
 """
 
-import argparse
-
 import numpy as np
-from common import hardware, print_header, print_row, read_images, train
+from common import command_line, hardware, print_header, print_row, read_images, train
 from sklearn.neural_network import MLPClassifier
 
 from cfx_dist import Explainer
@@ -18,7 +16,7 @@ from cfx_dist.storage import Location
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line(__doc__)
     for name in ("data", "classifier", "generator"):
         parser.add_argument(name)
     options = parser.parse_args()

@@ -2,18 +2,29 @@
 
 import json
 import time
+from functools import cache
 from pathlib import Path
 
 import numpy as np
-from common import quietly
+from common import command_line, quietly
 
 from cfx_dist.config.recipes import load_settings
 from cfx_dist.training.preflight import prepare
-from cfx_dist.training.run import save_model, train
+from cfx_dist.training.run import measure, save_model, train
 from cfx_dist.training.workbench import Workbench
 from cfx_dist.training.world import World
 
 OUT_OF_TIME = "Out of time. The same command goes on from here."
+
+
+def study_options(description):
+    parser = command_line(description)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--classifier", help="a classifier's run")
+    parser.add_argument("--default", help="a `joint` run against it")
+    parser.add_argument("--seconds", type=float, help="begin no further piece after this long")
+    return parser
 
 
 def is_trained(out):
@@ -28,6 +39,23 @@ def trained(recipe, out, **overrides):
     if not is_trained(out):
         save_model(method, bench.settings)
     return bench, method
+
+
+class Runs:
+    """A study's own networks by name, each trained when it is first needed. A subclass says how, in `train`."""
+
+    def __init__(self, options):
+        self.options, self.work, self.run = options, options.work, cache(self.train)
+
+    def folder(self, name):
+        if name == "classifier" and self.options.classifier:
+            return self.options.classifier
+        if not is_trained(self.work / name):
+            self.run(name)
+        return self.work / name
+
+    def quality(self, name):
+        return measure(*self.run(name), "test")
 
 
 class Pieces:

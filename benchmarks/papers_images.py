@@ -5,14 +5,12 @@ python benchmarks/papers_images.py --data SHARDS --work DIR [--classifier RUN] [
 SHARDS hold images with a yes-or-no finding. `thesis/classifier` and a `joint` run are trained unless they are named.
 """
 
-import argparse
 import io
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 from common import hardware, print_header, print_row, quietly
-from papers_common import Pieces, is_trained, trained
+from papers_common import Pieces, Runs, study_options, trained
 
 from cfx_dist.config.recipes import load_settings
 from cfx_dist.evaluation.figures import chart
@@ -25,7 +23,6 @@ from cfx_dist.storage import Location
 from cfx_dist.training.examiner import Examiner
 from cfx_dist.training.exporting import open_generator
 from cfx_dist.training.preflight import prepare
-from cfx_dist.training.run import measure
 from cfx_dist.training.stages import images_of
 from cfx_dist.training.tracking import read_history
 from cfx_dist.training.workbench import Workbench
@@ -47,22 +44,15 @@ SYSTEMS = {
 PANELS = ("Image", "Asked for 0", "Asked for 1", "Difference", "Mean difference", "Image, to 0", "Image, to 1")
 
 
-class Study:
+class Study(Runs):
     def __init__(self, options):
-        self.options, self.work = options, options.work
+        super().__init__(options)
         self.common = {"data": options.data, "steps": options.steps}
-        self.run, self.examiner = cache(self._run), cache(self._examiner)
+        self.examiner = cache(self._examiner)
 
-    def _run(self, name):
+    def train(self, name):
         frozen = {"autoencoder": self.folder("autoencoder")} if name == "latent-classifier" else {}
         return trained(f"thesis/{name}", self.work / name, **self.common, **frozen)
-
-    def folder(self, name):
-        if name == "classifier" and self.options.classifier:
-            return self.options.classifier
-        if not is_trained(self.work / name):
-            self.run(name)
-        return self.work / name
 
     def _examiner(self, classifier):
         """One pair of twins for each classifier: those that a `joint` run would train."""
@@ -108,9 +98,6 @@ class Study:
             agree = sides[0] == evidence.source
             scores["original"] = {"agrees": agree.mean(), "follows": (sides[1] == evidence.wanted)[agree].mean()}
         return scores
-
-    def quality(self, name):
-        return measure(*self.run(name), "test")
 
 
 def draw_sheet(rows, file):
@@ -158,20 +145,15 @@ def print_tables(rows):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--classifier")
-    parser.add_argument("--default")
+    parser = study_options(__doc__)
     parser.add_argument("--steps", type=int, help="the most for each thesis recipe; default: as published")
     parser.add_argument("--lpips-weights")
     parser.add_argument("--perceptual-images", type=int)
     parser.add_argument("--rows", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
-    parser.add_argument("--seconds", type=float, help="begin no further row after this long")
     options = parser.parse_args()
     pieces, study = Pieces(options.work, options.seconds), Study(options)
     rows = {name: pieces.get(name, study.row, name) for name in options.rows}
-    for name in ("classifier", "autoencoder", "latent-classifier"):
+    for name in ("classifier", "autoencoder", "latent-classifier")[bool(options.classifier) :]:
         print(f"thesis/{name}:", pieces.get(f"quality-{name}", study.quality, name))
     print(f"\n{next(iter(rows.values()))['images']:,} test images, on {hardware()}.\n")
     print_tables(rows)

@@ -5,21 +5,18 @@ python benchmarks/papers_mnist.py --data MNIST --work DIR [--classifier RUN] [--
 MNIST is packed data. A classifier and a `joint` run against it are trained unless they are named.
 """
 
-import argparse
 import time
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 from common import hardware, print_header, print_row, read_images, train
-from papers_common import Pieces, is_trained, trained, with_spread
+from papers_common import Pieces, Runs, is_trained, study_options, trained, with_spread
 
 from cfx_dist.evaluation.published import slides_values
 from cfx_dist.inference.search import refine
 from cfx_dist.inference.searching import engine_for
 from cfx_dist.storage import Location
 from cfx_dist.training.exporting import open_generator
-from cfx_dist.training.run import measure
 from cfx_dist.training.stages import open_autoencoder
 from cfx_dist.training.world import World
 
@@ -31,26 +28,19 @@ PUBLISHED = {  # gain, realism, actionability
 ROWS = ("plain", "supervised", "default", "supervised-guide")
 
 
-class Table:
+class Table(Runs):
     """`supervised-guide` is the supervised autoencoder with the separate classifier, to tell their effects apart."""
 
     def __init__(self, options):
-        self.options, self.work = options, options.work
+        super().__init__(options)
         self.images = read_images(options.data, "test", options.images)
-        self.run, self.engine = cache(self._run), cache(self._engine)
+        self.engine = cache(self._engine)
 
-    def _run(self, name):
+    def train(self, name):
         recipes = {"classifier": "classifier", "supervised": "supervised-autoencoder"}
         own = {"data": self.options.data, "steps": self.options.steps}
         own |= {"seed": 1, "input_noise": 0} if name == "judge" else {}
         return trained(recipes.get(name, "plain-autoencoder"), self.work / name, **own)
-
-    def folder(self, name):
-        if name == "classifier" and self.options.classifier:
-            return self.options.classifier
-        if not is_trained(self.work / name):
-            self.run(name)
-        return self.work / name
 
     def _engine(self, row):
         """A row's engine, and the autoencoder that judges realism."""
@@ -79,22 +69,14 @@ class Table:
             "shown": result.counterfactuals[:16],
         }
 
-    def quality(self, name):
-        return measure(*self.run(name), "test")
-
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--classifier")
-    parser.add_argument("--default")
+    parser = study_options(__doc__)
     parser.add_argument("--images", type=int, default=1000)
     parser.add_argument("--steps", type=int, default=1000, help="of each autoencoder")
     parser.add_argument("--rounds", type=int, default=2, help="of the search")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of the search's gradients")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS[:3])
-    parser.add_argument("--seconds", type=float, help="begin no further piece after this long")
     options = parser.parse_args()
     pieces, table, rows = Pieces(options.work, options.seconds), Table(options), {}
     for name in ("plain", "supervised", "judge"):

@@ -3,7 +3,6 @@
 python benchmarks/papers_vectors.py --work DIR [--datasets 20] [--epochs 1000] [--table 3.1|B.1|B.2]
 """
 
-import argparse
 import math
 from contextlib import suppress
 from itertools import combinations
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import hardware, print_header, print_row, quietly
+from common import command_line, hardware, print_header, print_row, quietly
 from joblib import Parallel, delayed
 from papers_common import OUT_OF_TIME, Pieces, is_trained, trained, with_spread
 
@@ -84,7 +83,7 @@ def column(models, key):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--datasets", type=int, default=20)
     parser.add_argument("--epochs", type=int, default=1000, help="the most for each autoencoder")

@@ -7,12 +7,11 @@ them on a copy in which they are independent. `--case labels` teaches it both, a
 hides it inside a function that has no gradient. The features `stain` and `sticker` make the images colour.
 """
 
-import argparse
 from pathlib import Path
 
 import numpy as np
 import torch
-from common import hardware, print_header, print_row, quietly, read_images, train
+from common import command_line, hardware, print_header, print_row, quietly, read_images, train
 from PIL import Image
 
 from cfx_dist.classifiers.forms import open_network
@@ -103,7 +102,7 @@ def as_function(run, shape):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--data")

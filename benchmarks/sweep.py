@@ -6,12 +6,11 @@ The winner of a sweep is partly lucky in its seed. So it and the defaults are al
 Every row is scored on the test split, by twins that took no part in the sweep.
 """
 
-import argparse
 import csv
 import time
 from pathlib import Path
 
-from common import hardware, print_header, print_row, train
+from common import command_line, hardware, print_header, print_row, train
 
 from cfx_dist.config.commands import SweepSettings
 from cfx_dist.config.recipes import load_settings, parse_overrides
@@ -23,7 +22,7 @@ SHOWN = ("confirmed_flip_rate", "flip_rate", "mean_edit")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("data")
     parser.add_argument("classifier")
     parser.add_argument("out", type=Path)

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -53,9 +52,10 @@ def loading(case):
 
         return case.rate(work)
 
-    def ours(kind, cache_gb=0):
+    def ours(cache_gb):
         return rate(
-            batch.images for batch in Loader(split, device, kind, cache_gb).endless(np.ones(len(split)), BATCH, 0, 0, 0)
+            batch.images
+            for batch in Loader(split, device, "auto", cache_gb).endless(np.ones(len(split)), BATCH, 0, 0, 0)
         )
 
     options = {"num_workers": CORES, "pin_memory": device.type == "cuda"}
@@ -65,12 +65,10 @@ def loading(case):
     )
     pixels = tars.map(lambda sample: np.array(Image.open(io.BytesIO(sample[split.manifest.extension]))))
     best = rate(iter(DataLoader(pixels, BATCH, **options)))
-    default = ours("auto")
+    default = ours(0)
     yield "Loading", default, "files and Pillow, RGB float32", files
     yield "Loading", default, "webdataset and Pillow, uint8", best
-    if device.type == "cpu" and find_spec("nvidia.dali"):
-        yield "Loading, loader=dali", ours("dali"), "webdataset and Pillow, uint8", best
-    yield "Loading from the cache", ours("auto", None), "files and Pillow, RGB float32", files
+    yield "Loading from the cache", ours(None), "files and Pillow, RGB float32", files
 
 
 def cfx(*arguments):

@@ -4,11 +4,13 @@ import tempfile
 from functools import partial
 
 import numpy as np
-from common import read_images
+from common import read_images, train
 from data import cfx, codec_rate
 
 from cfx_dist import Explainer
+from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.images import encode_image
+from cfx_dist.data.pack import pack
 from cfx_dist.inference.pictures import difference_png
 from cfx_dist.storage import Location
 
@@ -17,10 +19,9 @@ def generator(case):
     """A run in OUT/SIDExCHANNELS is used if it is there: put a trained one there to time real searches."""
     run = case.out / f"{case.side}x{case.channels}"
     if not (run / "scores.json").exists():
-        from common import train
         from training import joint_settings
 
-        train("joint", **joint_settings(case, run, steps=4, twin_steps=1, test_images=8))
+        train("joint", **joint_settings(case, run, steps=4, twin_steps=1, test_images=8, report_images=False))
     return run
 
 
@@ -59,7 +60,7 @@ def explainer(case):
     yield "One try of the strength search", case.rate(lambda: len(ours.predict(images))), "", 0
     shift, few = (
         TorchEngine(LatentShift(open_generator(Location.of(generator(case)), World.single())[1], None)),
-        images[:64],
+        images[: max(4, 2**18 // case.side**2) if not ours.engine.on_gpu else 64],
     )
     asked = few, np.full(len(few), np.nan), np.zeros(len(few), np.int64)
     yield (
@@ -79,6 +80,25 @@ def command(case):
         seconds = cfx("explain", generator(case), case.folder / "files", "--out", out)
     slower = "the model alone" if model < codecs else "decoding and encoding alone"
     yield "`cfx explain`, start-up included", case.count / seconds, slower, min(model, codecs)
+
+
+def prototype_search(case):
+    """On digits of MNIST's size. The search takes all of its published steps, whatever the networks have learned."""
+    from papers_common import trained
+
+    from cfx_dist.inference.searching import engine_for
+
+    data, model = case.out / "digits", case.out / "digits-classifier"
+    pack("digits", data, PackSettings(size="28"))
+    train("classifier", model, data=data, steps=200)
+    brief = {"data": data, "classifier": model, "steps": 4}
+    train("joint", case.out / "digits-joint", twin_steps=1, test_images=8, **brief)
+    search = engine_for(trained("prototype-search", case.out / "digits-search", **brief)[1])
+    ours, images = Explainer(case.out / "digits-joint"), read_images(data, "train")
+    one = images[:1], np.full(1, np.nan, np.float32), np.zeros(1, int)
+    slow = case.rate(lambda: len(search.propose(*one).goal), False)
+    fast = case.rate(lambda: len(ours.explain(images, search=False).reached))
+    yield "`Explainer` on digits of 28 px", fast, "prototype search, one image at a time", slow
 
 
 def start_up(case):

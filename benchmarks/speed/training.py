@@ -21,6 +21,7 @@ from cfx_dist.training.workbench import Workbench
 from cfx_dist.training.world import World
 
 CPU_BATCH_PIXELS = 2**20  # a CPU gains nothing from a larger batch, and a step would outlast the timing
+NETWORKS = {8: (100e9, 5e-6), 64: (12.5e9, 20e-6)}  # bytes a second and latency: inside one node, and 100 Gbit/s
 
 
 def classifier(case):
@@ -83,7 +84,18 @@ def step(case):
 
     baseline()
     yield f"Training, batch {size}", fast, "eager float32 with a file loader", case.rate(baseline)
-    yield "Gradients in a step, MB", sum(4 * parameter.numel() for parameter in updater.parameters) / 1e6, "", 0
+    gradients = sum(4 * parameter.numel() for parameter in updater.parameters)
+    yield "Gradients in a step, MB", gradients / 1e6, "", 0
+    for workers, link in NETWORKS.items():
+        # Each of more than two workers has half of the batch.
+        compute = size / 2 / fast
+        speed_up = workers * compute / (compute + all_reduce_seconds(gradients, workers, *link))
+        yield f"A model, not a timing: speed-up with {workers} such workers", speed_up, "", 0
+
+
+def all_reduce_seconds(size, workers, bytes_a_second, latency):
+    """A ring, none of which is hidden behind the backward pass."""
+    return 2 * (workers - 1) * (size / workers / bytes_a_second + latency)
 
 
 def through_ray(case):
