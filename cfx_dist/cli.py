@@ -5,7 +5,9 @@ import sys
 from typing import Annotated, Literal
 
 from cyclopts import App, CycloptsError, Parameter
+from pydantic import ValidationError
 
+from cfx_dist.config.base import explain_flags
 from cfx_dist.config.commands import EvaluateSettings, ExplainSettings
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.errors import UserError, WorkersLostError
@@ -18,7 +20,7 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 Flags = Parameter(name="*")
-Overrides = Annotated[str, Parameter(help="key=value. `cfx recipes RECIPE` lists the keys.")]
+Overrides = Annotated[str, Parameter(help="key=value. `cfx recipes RECIPE` lists the keys.", allow_leading_hyphen=True)]
 
 
 @app.command(sort_key=0)
@@ -148,7 +150,8 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
     except (UserError, CycloptsError) as error:
-        return _stop(f"Error: {error}", 2)
+        cause = error.__cause__
+        return _stop(f"Error: {explain_flags(cause) if isinstance(cause, ValidationError) else error}", 2)
     except WorkersLostError as error:
         return _stop(f"Error: {error}", 1)
     except KeyboardInterrupt:

@@ -27,6 +27,7 @@ class _Screen:
         self.bar: Progress | None = None
         self.task = ""
         self.last_line = 0.0
+        self.began = 0.0, 0  # when the task was first heard of, and how far it was
 
     def __call__(self, event: Event) -> None:
         if event.total is None or event.text != self.task:
@@ -35,14 +36,22 @@ class _Screen:
             print(event.text, flush=True)
             return
         finished = event.done >= event.total
+        if event.text != self.task:
+            self.began = time.monotonic(), event.done
         if sys.stdout.isatty():
             self._draw(event)
         elif finished or event.text != self.task or time.monotonic() - self.last_line > SECONDS_BETWEEN_LINES:
             self.last_line = time.monotonic()
-            print(f"{event.text}: {event.done}/{event.total}  {event.note}".rstrip(), flush=True)
+            print(f"{event.text}: {event.done}/{event.total}  {event.note}{self._left(event)}".rstrip(), flush=True)
         self.task = event.text
         if finished:
             self.close()
+
+    def _left(self, event: Event) -> str:
+        assert event.total is not None
+        since, start = self.began
+        minutes = (time.monotonic() - since) / 60 * (event.total - event.done) / max(event.done - start, 1)
+        return f" (about {minutes:,.0f} minutes left)" if minutes >= 2 else ""
 
     def _draw(self, event: Event) -> None:
         if self.bar is None:

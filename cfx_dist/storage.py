@@ -1,6 +1,7 @@
 """Files and folders on a local disk, on S3, or at any other URI that pyarrow opens."""
 
 import hashlib
+import json
 import os
 import posixpath
 import re
@@ -11,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from urllib.parse import quote, unquote
 
 import pyarrow
@@ -135,6 +136,13 @@ class Location:
         with self._explaining("read"), self.open() as stream:
             return stream.read()
 
+    def read_json(self) -> Any:
+        """One of the product's own files."""
+        try:
+            return json.loads(self.read())
+        except ValueError:
+            raise UserError(f"{self} is damaged, or cfx-dist did not write it. Restore it, or start afresh.") from None
+
     def write(self, content: bytes | str) -> None:
         """Write the whole file, or leave what was there: no reader ever sees half of it."""
         data = content.encode() if isinstance(content, str) else content
@@ -179,14 +187,17 @@ class Location:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}")
+    folder = path.parent
+    if not folder.is_dir():
+        folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / f".{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}"
     try:
         with partial.open("wb") as stream:
             yield stream
         partial.replace(path)
-    finally:
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise
 
 
 def cache_folder() -> Path:

@@ -91,7 +91,8 @@ def _from_file(file: Location, device: torch.device) -> Network:
         raise UserError(f"classifier={file} cannot be loaded: {first_line(error)} Export it again.") from None
     raise UserError(
         f"classifier={file} is not ONNX, a torch.export program or TorchScript. If it holds weights alone, name the "
-        f"architecture too: classifier=TIMM_NAME or classifier=module:function, with classifier.weights={file}."
+        f"architecture too: classifier=TIMM_NAME or classifier=module:function, with classifier.weights={file}. "
+        "A whole model from `torch.save(model)` is a pickle, which is never loaded: save its `state_dict()` instead."
     )
 
 

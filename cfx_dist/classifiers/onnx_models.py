@@ -88,6 +88,7 @@ def convert_for_gradients(network: Network, prepared: Tensor) -> None:
             torch.autograd.grad(scores.sum(), x)
         if scores.shape == original.shape and torch.allclose(scores, original, atol=1e-2, rtol=1e-2):
             network.module, network.differentiable = converted, True
+            warnings.filterwarnings("ignore", module="onnx2pytorch")  # about its own code, on every call
             return
         reason = "its conversion to torch gives other answers than the original"
     except Exception as error:  # the converter fails in many ways on operators that it lacks

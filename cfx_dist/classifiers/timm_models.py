@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from cfx_dist.errors import UserError
+from cfx_dist.errors import UserError, suggest
 from cfx_dist.nets.classifiers import OWN_NETWORKS, Preprocess, build_network
 from cfx_dist.nets.published import PUBLISHED_NETWORKS, published_network
 
@@ -21,6 +21,8 @@ def architecture(name: str) -> str | None:
 def create(name: str, pretrained: bool, **options: Any) -> Any:
     import timm
 
+    if "/" not in name and not architecture(name):  # a misspelling, which need not be sent to the Hub
+        raise UserError(f"There is no network '{name}'. {suggest(name, ['cnn', 'mlp', *timm.list_models()])}")
     try:
         known = architecture(name) or f"hf-hub:{name.removeprefix('hf-hub:')}"
         return timm.create_model(known, pretrained=pretrained, **options)

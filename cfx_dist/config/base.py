@@ -67,5 +67,15 @@ class Settings(BaseModel):
             return f"Unknown setting '{key}'. {suggest(key, cls.dotted_keys())}"
         if problem["type"] == "missing":
             return f"The setting '{key}' is missing. Add {key}=… to the command."
-        reason = problem["msg"].removeprefix("Value error, ")
-        return f"{key}={problem['input']!r:.80}: {reason}." if key else f"{reason}."
+        return _refusal(f"{key}=" if key else "", problem)
+
+
+def _refusal(setting: str, problem: Mapping[str, Any]) -> str:
+    reason = problem["msg"].removeprefix("Value error, ")
+    return f"{setting}{problem['input']!r:.80}: {reason}." if setting else f"{reason}."
+
+
+def explain_flags(error: ValidationError) -> str:
+    """For settings that were given as a command's options."""
+    flags = [f"--{problem['loc'][0]} ".replace("_", "-") if problem["loc"] else "" for problem in error.errors()]
+    return "\n".join(map(_refusal, flags, error.errors()))

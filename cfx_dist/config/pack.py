@@ -1,9 +1,9 @@
 """The options of `cfx pack`."""
 
 import re
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from cfx_dist.config.base import Floats, Settings, Words
 
@@ -77,13 +77,23 @@ class PackSettings(Settings):
             raise ValueError("give three shares above zero, for train, val and test, such as 80,10,10")
         return shares
 
-    @model_validator(mode="after")
-    def _check_pattern(self) -> Self:
+    @field_validator("patient_pattern")
+    @classmethod
+    def _check_pattern(cls, pattern: str) -> str:
         try:
-            re.compile(self.patient_pattern)
+            re.compile(pattern)
         except re.error as error:
-            raise ValueError(f"patient_pattern is not a regular expression: {error}") from None
-        return self
+            raise ValueError(f"it is not a regular expression: {error}") from None
+        return pattern
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str) -> str:
+        try:
+            "a".encode(encoding)
+        except LookupError:
+            raise ValueError("there is no such encoding. Give one such as cp1252 or utf-16") from None
+        return encoding
 
     def sides(self, native: tuple[int, ...] | None = None) -> tuple[int, int]:
         """The packed height and width, given the size that all the images share, if it is known."""

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from pyarrow import Table, parquet
+from pyarrow import ArrowInvalid, Table, parquet
 
 from cfx_dist.config.run import DataFacts
 from cfx_dist.data.manifest import Manifest
@@ -52,8 +52,11 @@ class Split:
         return self._table(["name"])["name"].to_pylist()
 
     def _table(self, columns: list[str]) -> Table:
-        with (self.folder / f"{self.name}.parquet").open() as stream:
-            return parquet.read_table(stream, columns=columns, use_threads=False)
+        try:
+            with (self.folder / f"{self.name}.parquet").open() as stream:
+                return parquet.read_table(stream, columns=columns, use_threads=False)
+        except ArrowInvalid:
+            raise self._damaged(f"{self.name}.parquet") from None
 
     def shard_of(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, rows, side="right") - 1
@@ -69,18 +72,18 @@ class Split:
         """A shard or its index on this machine, fetched once if the data is remote."""
         shard = self.manifest.splits[self.name][number]
         path = (self.folder / f"{shard.name}{suffix}").local(version=shard.sha256)
-        if suffix == ".tar" and not (path.exists() and path.stat().st_size == shard.size):
-            raise self._damaged(shard.name)
+        if not path.exists() or (suffix == ".tar" and path.stat().st_size != shard.size):
+            raise self._damaged(f"{shard.name}{suffix}")
         return path
 
     def check(self) -> None:
         """Refuse data whose shards were lost or cut short, as by an interrupted copy."""
         for shard in self.manifest.splits[self.name]:
             if (self.folder / f"{shard.name}.tar").size() != shard.size:
-                raise self._damaged(shard.name)
+                raise self._damaged(f"{shard.name}.tar")
 
     def undecodable(self, cause: object) -> UserError:
         return UserError(f"A {self.name} shard in {self.folder} is damaged ({cause}). Pack it again.")
 
-    def _damaged(self, shard: str) -> UserError:
-        return UserError(f"{self.folder / shard}.tar is missing or differs from its manifest. Copy or pack it again.")
+    def _damaged(self, file: str) -> UserError:
+        return UserError(f"{self.folder / file} is missing or differs from its manifest. Copy or pack it again.")

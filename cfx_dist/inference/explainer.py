@@ -140,4 +140,7 @@ def model_file(model: str | os.PathLike[str] | Location) -> Location:
     location = Location.of(model)
     if not location.is_dir():
         return location
-    return location / (SEARCH if (location / SEARCH).exists() else "model.onnx")
+    for file in (location / SEARCH, location / "model.onnx"):
+        if file.exists():
+            return file
+    raise UserError(f"{location} has no model.onnx. Give the finished run of a generator, such as `joint`.")

@@ -39,7 +39,7 @@ class Job:
         request = {"model": hashlib.sha256(self.model.read()).hexdigest(), "input": self.fingerprint}
         request |= self.options.model_dump(exclude=_MAY_CHANGE)
         if (self.out / REQUEST).exists():
-            stored = json.loads((self.out / REQUEST).read())
+            stored = (self.out / REQUEST).read_json()
             if changed := [key for key in request if stored.get(key) != request[key]]:
                 raise UserError(f"{self.out} holds results for another {' and '.join(changed)}. Choose another --out.")
         elif self.out.exists() and (not self.out.is_dir() or self.out.files()):

@@ -20,7 +20,7 @@ def stored_settings(run: Location) -> RunSettings:
 
 
 def stored_inputs(run: Location) -> dict[str, str]:
-    stored = json.loads((run / INPUTS).read())
+    stored = (run / INPUTS).read_json()
     if stored["format_version"] > FORMAT_VERSION:
         raise UserError(f"{run} was written by a newer cfx-dist. Upgrade cfx-dist to use it.")
     return stored["fingerprints"]
@@ -28,7 +28,7 @@ def stored_inputs(run: Location) -> dict[str, str]:
 
 def stored_scores(run: Location) -> dict[str, Any] | None:
     """The scores of a finished run. They are the last thing that it writes."""
-    return json.loads((run / SCORES).read()) if (run / SCORES).exists() else None
+    return (run / SCORES).read_json() if (run / SCORES).exists() else None
 
 
 def claim(settings: RunSettings, facts: DataFacts, fingerprints: Mapping[str, str]) -> RunSettings:

@@ -62,7 +62,7 @@ class Sweep:
         }
         out = Location.of(base.out)
         file = out / "sweep.json"
-        stored = json.loads(file.read()) if file.exists() else None
+        stored = file.read_json() if file.exists() else None
         if base.batch_size is None:  # Its default follows the workers, and trials must stay comparable.
             facts = Split.open(base.data, "train").facts
             base = base.but(batch_size=stored["batch_size"] if stored else base.resolved(facts).batch_size)
@@ -95,7 +95,7 @@ class Sweep:
         return [self.recorded(number) for number in range(len((self.out / "records").files()))]
 
     def recorded(self, number: int) -> Trial:
-        return json.loads((self.out / f"records/{number:04}.json").read())
+        return (self.out / f"records/{number:04}.json").read_json()
 
     def record(self, trial: Trial) -> None:
         (self.out / f"records/{trial['trial']:04}.json").write(json.dumps(trial))
