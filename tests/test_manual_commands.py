@@ -1,0 +1,109 @@
+"""Every `cfx` command of the README and the manual runs, on a real Ray, with phantoms in place of the reader's files.
+
+A command runs as it is printed, except that it is made small and that a bucket is a folder.
+"""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from pack_support import put, saved
+from ray_support import assert_plain, settings
+from support import TINY, images_of
+
+from cfx_dist.config.recipes import method_settings, read_recipe
+from cfx_dist.data.split import Split
+from cfx_dist.inference.export import export_network
+from cfx_dist.storage import Location
+from cfx_dist.training.exporting import open_generator
+from cfx_dist.training.world import World
+
+ROOT = Path(__file__).parent.parent
+PAGES = [*sorted((ROOT / "docs").glob("*.md")), ROOT / "README.md"]
+SMALLER = {
+    r"--size \d+": "--size 32",
+    r"workers=\d+": "workers=2",
+    r"trials=\d+": "trials=1",
+    r"--images \d+": "--images 4 --search-seconds 1",
+    r"network=\S+": "network=resnet10t",  # without pretrained weights, which no test may fetch
+}
+SMALL = TINY | {"steps": 4, "test_images": 16, "search_steps": 4}
+STEPS_OF_A_CLASSIFIER = 150  # a later command explains it, so it has to work
+SERVICE = """
+import onnxruntime
+session = onnxruntime.InferenceSession({model!r}, providers=["CPUExecutionProvider"])
+def predict(images):
+    return session.run(None, {{session.get_inputs()[0].name: images}})[0]
+"""
+
+
+def blocks():
+    """Each run of commands that stand together, up to the last one that no earlier page has."""
+    seen = set()
+    for page in PAGES:
+        for paragraph in page.read_text(encoding="utf-8").replace("\\\n", " ").split("\n\n"):
+            block = re.findall(r"^\s*(ray job submit .* -- +|\$submit +)?cfx (.*)", paragraph, re.MULTILINE)
+            while block and block[-1] in seen:
+                block.pop()
+            if block:
+                yield pytest.param(block, id=f"{page.stem}: {block[0][1][:40]}")
+            seen |= set(block)
+
+
+@pytest.fixture(scope="module")
+def readers_files(shards, classifier_run, generator_run, tmp_path_factory):
+    """What the commands take for granted, by the name that they give it."""
+    folder, images = tmp_path_factory.mktemp("reader"), images_of(shards, "train")[..., 0]
+    labels = Split.open(shards, "train").labels[:, 0].astype(int)
+    paths = [f"CheXpert-v1.0-small/train/patient{n:05}/study1/view1_frontal.jpg" for n in range(20)]
+    table = "".join(f"{path},Frontal,AP,{label}.0\n" for path, label in zip(paths, labels, strict=False))
+    put(folder, {f"chest-xrays/{('clear', 'fluid')[y]}/{n}.png": saved(images[n]) for n, y in enumerate(labels)})
+    put(folder, {f"new-images/{n}.png": saved(images[n]) for n in range(3)})
+    put(folder, {path: saved(images[n], "JPEG") for n, path in enumerate(paths)})
+    put(folder, {"CheXpert-v1.0-small/train.csv": f"Path,Frontal/Lateral,AP/PA,Pleural Effusion\n{table}"})
+    classifier = open_generator(Location.of(generator_run), World.on_cpu())[1].classifier
+    example = torch.zeros(2, 1, 32, 32)
+    put(folder, {"model.onnx": export_network(classifier.network, example).SerializeToString()})
+    put(folder, {"service.py": SERVICE.format(model=str(folder / "model.onnx"))})
+    made = {"shards": shards, "runs/model": classifier_run, "runs/joint": generator_run}
+    aliases = {"images": folder / "chest-xrays", "new": folder / "new-images", "model": classifier_run}
+    return {path.name: path for path in folder.iterdir()} | made | aliases
+
+
+def made_small(line, here):
+    for printed, small in (SMALLER | {r"s3://\w+": str(here)}).items():
+        line = re.sub(printed, small, line)
+    words = shlex.split(line, comments=True)
+    if words[0] in ("train", "tune") and not words[1].endswith(".yaml"):
+        fields = method_settings(read_recipe(words[1])).model_fields
+        explained_later = "labels" in fields and "network=" not in line
+        small = SMALL | ({"steps": STEPS_OF_A_CLASSIFIER, "batch_size": 32} if explained_later else {})
+        words += settings(**{key: value for key, value in small.items() if key in fields})
+    return words
+
+
+def output_of(words):
+    if words[0] in ("pack", "export"):
+        return None if "--dry-run" in words else Path(words[2])
+    found = re.search(r"(?:^| )(?:out=|--out )(\S+)", " ".join(words))
+    return found and Path(found[1])
+
+
+@pytest.mark.parametrize("block", list(blocks()))
+def test_the_commands_run(block, readers_files, cluster, cfx, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, source in readers_files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        (shutil.copytree if source.is_dir() else shutil.copy)(source, name)
+    for as_job, line in block:
+        words = made_small(line, tmp_path)
+        if out := output_of(words):
+            shutil.rmtree(out, ignore_errors=True)
+        monkeypatch.setenv("RAY_ADDRESS", cluster.address if as_job or words[0] in ("train", "tune") else "")
+        status, output = cfx(*words)
+        assert status == 0, f"{line}\n{output}"
+        assert_plain(output)
+        assert out is None or out.exists()
