@@ -90,6 +90,15 @@ def test_reached_is_what_the_classifier_says_of_the_returned_pixels(explainer, i
     assert result.reached.mean() > 0.9
 
 
+def test_batches_that_run_side_by_side_come_back_in_order(generator_run, images):
+    together, alone = (Explainer(generator_run, device="cpu", threads=threads) for threads in (3, 1))
+    together.engine.batch_size = 2
+    targets = np.linspace(0, 1, len(images))
+    first, second = (each.explain(images, targets, search=False) for each in (together, alone))
+    assert "on_one_core" in vars(together.engine)
+    np.testing.assert_allclose(first.edits, second.edits, atol=1e-5)
+
+
 def test_the_search_hits_targets_that_one_pass_misses(explainer, images):
     targets = np.linspace(0.1, 0.9, len(images))
     once, searched = (explainer.explain(images, targets, search=search) for search in (False, True))

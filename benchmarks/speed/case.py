@@ -1,6 +1,5 @@
 """The files, shards and models that one size is timed on, and the clock."""
 
-import os
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,11 +8,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from cfx_dist.classifiers.runtime import usable_cores
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.pack import pack
 from cfx_dist.data.phantom import draw
 
-CORES = len(os.sched_getaffinity(0))
+CORES = usable_cores()
 DISTINCT = 200
 
 
@@ -35,7 +35,7 @@ class Case:
 
     @cached_property
     def files(self):
-        """JPEGs of the packed size, in a folder for each class."""
+        """JPEGs of the packed size, in a folder for each class. One class is darker, so any classifier soon works."""
         files = [self.folder / "files" / ("clear", "fluid")[n % 2] / f"{n}.jpg" for n in range(self.count)]
         rng = np.random.default_rng(0)
         for number, file in enumerate(files if not files[-1].exists() else []):
@@ -43,9 +43,9 @@ class Case:
             if number >= DISTINCT:
                 file.write_bytes(files[number % DISTINCT].read_bytes())
                 continue
-            image = draw(rng, self.side, effusion=bool(number % 2), tag=False).image
-            pixels = image[..., 0] if self.channels == 1 else (image * [1, 0.8, 0.6]).astype(np.uint8)
-            Image.fromarray(pixels).save(file, quality=95)
+            image = draw(rng, self.side, effusion=bool(number % 2), tag=False).image * (1, 0.6)[number % 2]
+            pixels = image[..., 0] if self.channels == 1 else image * [1, 0.8, 0.6]
+            Image.fromarray(pixels.astype(np.uint8)).save(file, quality=95)
         return files
 
     @cached_property

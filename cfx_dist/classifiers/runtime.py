@@ -1,6 +1,7 @@
 """Starts ONNX Runtime sessions. Needs no torch."""
 
 import ctypes
+import os
 from typing import Any, Literal
 
 from cfx_dist import console
@@ -17,6 +18,10 @@ def gpu_present() -> bool:
     except OSError:
         return False
     return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def start_session(graph: bytes, device: Device, threads: int = 0) -> Any:

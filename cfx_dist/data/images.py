@@ -153,6 +153,8 @@ def _windows(original: Sequence[int], packed: Sequence[int], fit: Fit) -> tuple[
 
 def fit_image(pixels: np.ndarray, shape: Sequence[int], fit: Fit) -> np.ndarray:
     """uint8 [H0, W0, 1 or 3] brought to `shape` [H, W, C]."""
+    if pixels.shape == tuple(shape):
+        return pixels
     kept, shown = _windows(pixels.shape, shape, fit)
     fitted = np.zeros(shape, np.uint8)
     height, width = fitted[shown].shape[:2]

@@ -1,6 +1,6 @@
 """What the strength search needs from a generator, whether it runs on ONNX Runtime or on torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from typing import Any, Protocol, TypeVar
 
@@ -37,12 +37,14 @@ class Engine(Protocol):
         """The classifier's log-odds [N, K]."""
 
 
-def in_batches(work: Callable[..., Rows], size: int, *arrays: np.ndarray) -> Rows:
+def in_batches(
+    work: Callable[..., Rows], size: int, *arrays: np.ndarray, mapper: Callable[..., Iterable[Any]] = map
+) -> Rows:
     """`work` on slices of `arrays`, joined. It returns an array, or a dataclass of arrays."""
+    if len(arrays[0]) <= size:
+        return work(*arrays)
     starts = range(0, len(arrays[0]), size)
-    parts: list[Any] = [work(*(array[start : start + size] for array in arrays)) for start in starts]
-    if len(parts) == 1:
-        return parts[0]
+    parts = list(mapper(work, *([array[start : start + size] for start in starts] for array in arrays)))
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)  # type: ignore[return-value]
     return type(parts[0])(*(np.concatenate([getattr(p, field.name) for p in parts]) for field in fields(parts[0])))

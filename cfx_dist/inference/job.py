@@ -4,11 +4,11 @@ import csv
 import hashlib
 import io
 import json
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from cfx_dist import console
+from cfx_dist.classifiers.runtime import usable_cores
 from cfx_dist.config.commands import ExplainSettings
 from cfx_dist.data.decoding import ahead
 from cfx_dist.errors import UserError
@@ -26,7 +26,7 @@ class Job:
         self.model, self.out, self.options = model_file(model), Location.of(out), options
         self.inputs = [Location.of(place) for place in inputs]
         self.chunks, self.fingerprint = find_chunks(self.inputs, options.split, self.out)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = usable_cores()
         # A thread for each chunk overlaps decoding, inference and writing.
         self.threads = min(cores, len(self.chunks))
         self.explainer = ChunkExplainer(self.model, self.out, options, cores // self.threads)

@@ -3,14 +3,15 @@
 import json
 import math
 from collections.abc import Callable
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from cfx_dist.classifiers.runtime import Device, on_gpu, start_session
+from cfx_dist.classifiers.runtime import Device, on_gpu, start_session, usable_cores
 from cfx_dist.errors import UserError
 from cfx_dist.inference.card import FORMAT_VERSION, INNER, INPUTS, METADATA_KEY, OUTPUTS, Card
 from cfx_dist.inference.engine import Proposal, in_batches, sigmoid
@@ -50,7 +51,7 @@ class OnnxEngine:
             )
         self.model.graph.output.extend(value for value in self.model.graph.value_info if value.name in INNER)
         self.whole = start_session(self.model.SerializeToString(), device, threads)
-        self.on_gpu = on_gpu(self.whole)
+        self.on_gpu, self.cores = on_gpu(self.whole), threads or usable_cores()
         self.batch_size = min(max(PIXELS_PER_BATCH[self.on_gpu] // math.prod(self.card.shape[:2]), 1), 1024)
 
     @cached_property
@@ -58,30 +59,39 @@ class OnnxEngine:
         part = onnx.utils.Extractor(self.model).extract_model(["image"], ["before_log_odds"])
         return start_session(part.SerializeToString(), self.device, self.threads)
 
+    @cached_property
+    def on_one_core(self) -> Any:
+        return start_session(self.model.SerializeToString(), "cpu", 1)
+
     def propose(self, images: np.ndarray, target: np.ndarray, output: np.ndarray) -> Proposal:
-        return in_batches(self._propose, self.batch_size, images, target, output)
+        cores, arrays = self.cores, (images, target, output)
+        if self.on_gpu or not self.card.classifier_inside or not 1 < cores <= len(images) // self.batch_size:
+            return in_batches(partial(self._propose, self.whole), self.batch_size, *arrays)
+        # Some operators use one thread only, so a batch for each core is faster than all cores on each batch.
+        with ThreadPoolExecutor(cores) as pool:
+            return in_batches(partial(self._propose, self.on_one_core), self.batch_size, *arrays, mapper=pool.map)
 
     def judge(self, images: np.ndarray) -> np.ndarray:
         if not self.card.classifier_inside:
             return in_batches(lambda batch: self._log_odds(self._ask_outsider(batch)), self.batch_size, images)
         return in_batches(lambda batch: self._run(self.classifier, None, {"image": batch})[0], self.batch_size, images)
 
-    def _propose(self, *arrays: np.ndarray) -> Proposal:
+    def _propose(self, session: Any, *arrays: np.ndarray) -> Proposal:
         feeds = dict(zip(INPUTS, arrays, strict=True))
         if self.card.classifier_inside:
-            return Proposal(*self._run(self.whole, [*OUTPUTS[:2], *INNER], feeds))
+            return Proposal(*self._run(session, [*OUTPUTS[:2], *INNER], feeds))
         before = self._ask_outsider(feeds["image"])
         names = [*OUTPUTS[:2], *INNER[2:]]
-        counterfactuals, edits, goal, moved = self._run(self.whole, names, feeds | {"before": before.astype("f4")})
+        counterfactuals, edits, goal, moved = self._run(session, names, feeds | {"before": before.astype("f4")})
         return Proposal(counterfactuals, edits, self._log_odds(before), self.judge(counterfactuals), goal, moved)
 
     def _run(self, session: Any, names: list[str] | None, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+        if not self.on_gpu:
+            return session.run(names, feeds)
+        # Each new batch size starts a search for the best convolutions, so only powers of two are used.
         count = len(feeds["image"])
-        if self.on_gpu:
-            # Each new batch size starts a search for the best convolutions, so only powers of two are used.
-            rows = np.arange(1 << (count - 1).bit_length()) % count
-            feeds = {name: array[rows] for name, array in feeds.items()}
-        return [array[:count] for array in session.run(names, feeds)]
+        rows = np.arange(1 << (count - 1).bit_length()) % count
+        return [array[:count] for array in session.run(names, {name: array[rows] for name, array in feeds.items()})]
 
     def _ask_outsider(self, images: np.ndarray) -> np.ndarray:
         """Probabilities, or a regressor's values, in float64 [N, K]."""
