@@ -32,6 +32,7 @@ from cfx_dist.training.workbench import Workbench
 from cfx_dist.training.world import World
 
 PHANTOMS = {"train": 3000, "val": 300, "test": 300}
+WANDER = 0.015  # how far a feature strays from its place, as a share of the width
 WHITE = (1.0, 1.0, 1.0)
 
 
@@ -54,7 +55,7 @@ FEATURES = {
 }
 
 
-def plant(images, names, agreement, rng):
+def plant(images, names, agreement, wander, rng):
     """The images with features, which of them each has [N, 2], and where each is or would be [2, N, H, W]."""
     count, height, width, channels = images.shape
     channels = 3 if any(FEATURES[name][1] != WHITE for name in names) else channels
@@ -62,16 +63,16 @@ def plant(images, names, agreement, rng):
     present = np.stack([first, first == (rng.random(count) < agreement)], 1)
     planted, regions = images.astype(np.float32), []
     y, x = np.meshgrid((np.arange(height) + 0.5) / height, (np.arange(width) + 0.5) / width, indexing="ij")
-    for name, has in zip(names, present.T, strict=True):
+    for name, has, reach in zip(names, present.T, (wander, WANDER), strict=True):
         shape, colour = FEATURES[name]
-        right, down = rng.uniform(-0.015, 0.015, (2, count, 1, 1))
+        right, down = rng.uniform(-reach, reach, (2, count, 1, 1))
         opacity = shape(x - right, y - down).astype(np.float32)
         regions.append(opacity > 0.15)
         planted = planted + (opacity * has[:, None, None])[..., None] * (255 * np.float32(colour[:channels]) - planted)
     return planted.round().astype(np.uint8), present, regions
 
 
-def pack_copies(out, data, names):
+def pack_copies(out, data, names, wander):
     """Packs `lessons` and `shards`. Returns the test images of `shards`, and the features' regions in them."""
     rng = np.random.default_rng(0)
     if data:
@@ -84,7 +85,7 @@ def pack_copies(out, data, names):
     for copy, agreement in (("lessons", 0.5), ("shards", 0.9)):
         arrays = {}
         for split in SPLITS:
-            arrays[f"x_{split}"], arrays[f"y_{split}"], regions = plant(plain[split], names, agreement, rng)
+            arrays[f"x_{split}"], arrays[f"y_{split}"], regions = plant(plain[split], names, agreement, wander, rng)
         if not (out / copy / "manifest.json").exists():
             np.savez(out / f"{copy}.npz", **arrays)
             with quietly():
@@ -109,10 +110,11 @@ def main():
     parser.add_argument("--features", nargs=2, choices=FEATURES, default=["opacity", "tag"])
     parser.add_argument("--used", nargs="+", type=int, default=[0, 1], help="which features to teach, by position")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--wander", type=float, default=WANDER, help="how far the first feature strays from its place")
     parser.add_argument("--case", choices=["plain", "labels", "function"], default="plain")
     options = parser.parse_intermixed_args()
     out, names = options.out, options.features
-    images, regions = pack_copies(out, options.data, names)
+    images, regions = pack_copies(out, options.data, names, options.wander)
     shape, row_of = images.shape[1:], {image.tobytes(): row for row, image in enumerate(images)}
 
     print(hardware())

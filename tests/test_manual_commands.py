@@ -1,6 +1,7 @@
-"""Every `cfx` command of the README and the manual runs, on a real Ray, with phantoms in place of the reader's files.
+"""Every `cfx` command of the README and the manual runs, with phantoms in place of the reader's files.
 
-A command runs as it is printed, except that it is made small and that a bucket is a folder.
+A command runs as it is printed, except that it is made small and that a bucket is a folder. Most trainings stay in
+this process, since workers take ten seconds to start and the cluster's own tests cover them.
 """
 
 import re
@@ -32,6 +33,7 @@ SMALLER = {
 }
 SMALL = TINY | {"steps": 4, "test_images": 16, "search_steps": 4}
 STEPS_OF_A_CLASSIFIER = 150  # a later command explains it, so it has to work
+ON_REAL_WORKERS = "thesis/cae"
 SERVICE = """
 import onnxruntime
 session = onnxruntime.InferenceSession({model!r}, providers=["CPUExecutionProvider"])
@@ -103,7 +105,10 @@ def test_the_commands_run(block, readers_files, cluster, cfx, tmp_path, monkeypa
         if out := output_of(words):
             shutil.rmtree(out, ignore_errors=True)
         monkeypatch.setenv("RAY_ADDRESS", cluster.address if as_job or words[0] in ("train", "tune") else "")
-        status, output = cfx(*words)
+        with monkeypatch.context() as patch:
+            if words[0] != "tune" and words[1] != ON_REAL_WORKERS:
+                patch.setattr("cfx_dist.distributed.workers.on_workers", lambda work, *_: work(World.on_cpu()))
+            status, output = cfx(*words)
         assert status == 0, f"{line}\n{output}"
         assert_plain(output)
         assert out is None or out.exists()
