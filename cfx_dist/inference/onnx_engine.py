@@ -64,11 +64,11 @@ class OnnxEngine:
         return start_session(self.model.SerializeToString(), "cpu", 1)
 
     def propose(self, images: np.ndarray, target: np.ndarray, output: np.ndarray) -> Proposal:
-        cores, arrays = self.cores, (images, target, output)
-        if self.on_gpu or not self.card.classifier_inside or not 1 < cores <= len(images) // self.batch_size:
+        arrays = images, target, output
+        if self.on_gpu or not self.card.classifier_inside or not 1 < self.cores <= len(images) // self.batch_size:
             return in_batches(partial(self._propose, self.whole), self.batch_size, *arrays)
         # Some operators use one thread only, so a batch for each core is faster than all cores on each batch.
-        with ThreadPoolExecutor(cores) as pool:
+        with ThreadPoolExecutor(self.cores) as pool:
             return in_batches(partial(self._propose, self.on_one_core), self.batch_size, *arrays, mapper=pool.map)
 
     def judge(self, images: np.ndarray) -> np.ndarray:

@@ -63,7 +63,7 @@ class Residual(Generator):
         size = settings.trunk_width, settings.trunk_blocks
         self.prior = Trunk(latent, 3 + 2 * explained, latent[0], *size)
         self.residual = Trunk(latent, 5 * explained, explained * latent[0] + 1, *size)
-        self.cells = CellBias(*latent[1:])
+        self.cells = CellBias(*latent[1:])  # last: checkpoints number the weights, and format 1 lacks this one
         limit = NO_LIMIT if self.classifier.outputs.kind == "regression" else MOST_LIMIT
         self.register_buffer("limit", torch.tensor(limit))
         self.register_buffer("mean", torch.zeros(latent))
