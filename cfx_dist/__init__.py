@@ -10,6 +10,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 _HOMES = {
     "Explainer": "cfx_dist.inference.explainer",
     "UserError": "cfx_dist.errors",
+    "check": "cfx_dist.distributed.check",
     "pack": "cfx_dist.distributed.pack",
     "train": "cfx_dist.distributed.train",
 }

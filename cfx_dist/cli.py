@@ -49,6 +49,19 @@ def pack(source: str, out: str, /, *, options: Annotated[PackSettings | None, Fl
     pack(source, out, **(options or PackSettings()).model_dump())
 
 
+@app.command(sort_key=1.5)
+def check(*settings: Overrides) -> None:
+    """Try the fast path on this machine or cluster. Writes nothing.
+
+    With data= and classifier=, it also says how the classifier is read and how long a run will take. It takes the keys
+    of `cfx train joint` or, with recipe=NAME, those of another recipe.
+    """
+    from cfx_dist.config.recipes import parse_overrides
+    from cfx_dist.distributed.check import check
+
+    check(**parse_overrides(settings))
+
+
 @app.command(sort_key=2)
 def train(recipe: str, /, *settings: Overrides) -> None:
     """Train on Ray Train, then score and export. The same command again resumes.

@@ -22,6 +22,11 @@ class Event:
     note: str = ""
 
 
+@dataclass(frozen=True)
+class Notice(Event):
+    """A line that reaches the user from any worker or trial, and not only from the leading one."""
+
+
 class _Screen:
     def __init__(self) -> None:
         self.bar: Progress | None = None
@@ -79,6 +84,10 @@ def emit(event: Event) -> None:
 
 def say(text: str) -> None:
     emit(Event(text))
+
+
+def warn(text: str) -> None:
+    emit(Notice(text))
 
 
 def progress(task: str, done: int, total: int, note: str = "") -> None:

@@ -16,5 +16,11 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names[:30])}{', …' if len(names) > 30 else ''}."
 
 
+def first_line(error: Exception) -> str:
+    """What a library's error says, as one sentence. TorchScript puts its cause last, after two tracebacks."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[-1 if "TorchScript interpreter" in lines[0] else 0].rstrip(".")[:300] + "."
+
+
 class WorkersLostError(Exception):
     """A job's workers kept failing for a reason that is not the user's."""

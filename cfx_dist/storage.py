@@ -22,6 +22,18 @@ from cfx_dist.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
 _SECRET = re.compile(r"^[^/:@]*:(?!\d+/)[^@]*@|[?&](sig|\w*(secret|token|password|access_key)\w*)=", re.IGNORECASE)
+S3_ATTEMPTS = 13  # the waits between them double, and come to about three minutes
+_answered: set[tuple[str, str]] = set()
+
+
+@cache
+def _patient_filesystem(root: str, query: str) -> tuple[fs.FileSystem, str]:
+    """One that outlasts a passing fault. It is for stores that have answered, so a wrong endpoint still fails soon."""
+    filesystem, base = _filesystem(root, query)
+    if filesystem.type_name == "s3":
+        _, (options,) = filesystem.__reduce__()  # A URI cannot name a retry strategy.
+        filesystem = fs.S3FileSystem(**options, retry_strategy=fs.AwsDefaultS3RetryStrategy(S3_ATTEMPTS))
+    return filesystem, base
 
 
 @cache
@@ -90,13 +102,15 @@ class Location:
     @property
     def arrow(self) -> tuple[fs.FileSystem, str]:
         """The pyarrow filesystem, and this location's path in it."""
-        filesystem, base = _filesystem(self.root, self.query)
+        store = self.root, self.query
+        filesystem, base = (_patient_filesystem if store in _answered else _filesystem)(*store)
         return filesystem, self.path if self.is_local else (base.rstrip("/") + self.path).rstrip("/")
 
     @contextmanager
     def _explaining(self, action: str) -> Iterator[tuple[fs.FileSystem, str]]:
         try:
             yield self.arrow
+            _answered.add((self.root, self.query))
         except FileNotFoundError:
             raise UserError(f"Cannot {action} {self}: no such file or folder. Check the path.") from None
         except OSError as error:
@@ -180,9 +194,17 @@ class Location:
             version = f"{info.size} {info.mtime_ns}"
         copy = cache_folder() / hashlib.sha256(f"{self} {version}".encode()).hexdigest()[:24] / self.name
         if not copy.exists():
-            with self._explaining("fetch"), self.open() as source, _replacing(copy) as target:
-                shutil.copyfileobj(source, target, 8 << 20)
+            self._fetch(copy)
         return copy
+
+    def _fetch(self, copy: Path) -> None:
+        """A node's workers want the same shards at the same time. One fetches, and the others wait for it."""
+        from filelock import FileLock
+
+        with self._explaining("fetch"), FileLock(f"{copy.parent}.lock"):
+            if not copy.exists():
+                with self.open() as source, _replacing(copy) as target:
+                    shutil.copyfileobj(source, target, 8 << 20)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ docker:
   image: YOUR_REGISTRY/cfx-dist:0.2.0
   container_name: cfx
   run_options: ["--ulimit nofile=65536:65536"]
+  worker_run_options: ["--gpus all"]  # The launcher only picks NVIDIA's runtime, which by itself shows no GPU.
 
 # YOUR_AMI needs Docker, NVIDIA's container toolkit and a driver for CUDA 13.
 # YOUR_PROFILE must reach the bucket. The head's must also be able to start instances and pass the workers' role.

@@ -29,6 +29,11 @@ def test_gpus_are_used_when_any_node_has_them_and_leave_cpus_for_the_other_gpus(
         plan(9, None, None, HEAD_AND_GPU_NODES)
 
 
+@pytest.mark.parametrize(("gpus", "share", "room"), [(8, 0.6, 8), (1, 0.2, 5), (3, 0.5, 6), (2, 1, 2)])
+def test_a_share_of_a_gpu_comes_from_one_card(gpus, share, room):
+    assert Demand(1, 1, share).room([Nodes(64, gpus)]) == room
+
+
 def test_a_worker_must_fit_on_one_node():
     with pytest.raises(UserError, match="cpus_per_worker"):
         plan(1, 49, 0, HEAD_AND_GPU_NODES)

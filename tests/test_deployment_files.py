@@ -30,6 +30,7 @@ def read(name):
 def test_the_vm_launcher_file_is_valid_and_its_unstarted_gpus_count(tmp_path, monkeypatch):
     util.validate_config(config := util.prepare_config(read("vms.yaml")))
     assert config["auth_mode"] == "token"
+    assert "--gpus all" in config["docker"]["worker_run_options"]
     (tmp_path / "ray_bootstrap_config.yaml").write_text(yaml.safe_dump(config))  # as the launcher leaves it
     monkeypatch.setenv("HOME", str(tmp_path))
     assert plan(8, None, None, autoscaled()) == Demand(8, 8, 1)

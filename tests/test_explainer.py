@@ -5,16 +5,15 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import images_of
 
 from cfx_dist import Explainer
-from cfx_dist.classifiers.runtime import gpu_present
 from cfx_dist.cli import main
 from cfx_dist.config.classifier import Outputs
 from cfx_dist.errors import UserError
+from cfx_dist.gpu import gpu_present
 from cfx_dist.inference.engine import Proposal, apply_edit, sigmoid
 from cfx_dist.inference.search import STRONGEST, TOLERANCE, refine
 
@@ -164,16 +163,11 @@ def test_asking_for_cuda_without_it_is_an_error_and_no_silent_fallback(generator
         Explainer(generator_run, device="cuda")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_cuda_provider_draws_what_the_cpu_draws(generator_run, explainer, images):
-    on_gpu = Explainer(generator_run, device="cuda").explain(images[:11], search=False)
-    assert np.abs(on_gpu.edits - explainer.explain(images[:11], search=False).edits).max() < 0.02
-
-
 class Curve:
     """An engine for one number, whose log-odds are a known function of it."""
 
     outputs = Outputs(kind="binary", names=["y"], explained=[0], thresholds=[0.5], units=[1])
+    clipping_limit = 1
 
     def __init__(self, function):
         self.judge = function

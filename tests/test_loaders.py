@@ -20,7 +20,6 @@ from cfx_dist.data.split import Split
 from cfx_dist.errors import UserError
 
 CPU = torch.device("cpu")
-GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 LOADERS = [("webdataset", 0), ("dali", 0), ("webdataset", 1), ("dali", 1)]
 
 
@@ -45,15 +44,14 @@ def split(request, shards, tmp_path_factory):
     return Split.open(folder / "shards", "train")
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
 @pytest.mark.parametrize(("kind", "cache_gb"), LOADERS)
-def test_each_evaluation_image_comes_exactly_once_with_its_own_pixels_and_labels(split, kind, cache_gb, device):
-    batches = list(Loader(split, torch.device(device), kind, cache_gb).read(np.arange(len(split)), 7))
+def test_each_evaluation_image_comes_exactly_once_with_its_own_pixels_and_labels(split, kind, cache_gb):
+    batches = list(Loader(split, CPU, kind, cache_gb).read(np.arange(len(split)), 7))
     assert [len(batch.images) for batch in batches] == [7] * (len(split) // 7) + [len(split) % 7]
     assert torch.cat([batch.rows for batch in batches]).tolist() == list(range(len(split)))
     assert np.array_equal(torch.cat([batch.labels for batch in batches]).cpu(), split.labels)
     images = torch.cat([batch.images for batch in batches])
-    assert (images.dtype, images.device.type) == (torch.uint8, device)
+    assert images.dtype == torch.uint8
     tolerance = 4 if split.manifest.extension == "jpg" else 0
     assert np.abs(images.cpu().numpy().astype(int) - stored_images(split)).max() <= tolerance
 

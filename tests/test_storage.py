@@ -1,9 +1,12 @@
 """A `Location` behaves the same on a local disk and on S3."""
 
+import threading
+import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from moto.server import ThreadedMotoServer
+from moto.server import DomainDispatcherApplication, ThreadedMotoServer
 from pack_support import flat, packed, tarred
 
 from cfx_dist.errors import UserError
@@ -60,6 +63,36 @@ def test_a_missing_file_is_named(folder):
     assert folder.files() == [] and not folder.exists()
     with pytest.raises(UserError, match=r"absent\.png"):
         (folder / "absent.png").read()
+
+
+def test_a_store_that_fails_for_a_while_is_waited_for(bucket, monkeypatch):
+    (file := bucket / "patience").write("kept")
+    serve, refusals = DomainDispatcherApplication.__call__, [None] * 5
+
+    def unsteady(server, request, respond):
+        if not refusals:
+            return serve(server, request, respond)
+        refusals.pop()
+        respond("503 Service Unavailable", [("Content-Length", "0")])
+        return []
+
+    monkeypatch.setattr(DomainDispatcherApplication, "__call__", unsteady)
+    assert file.read() == b"kept" and not refusals
+
+
+def test_workers_that_want_a_shard_at_once_fetch_it_once(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("CFX_CACHE", str(tmp_path))
+    (shard := bucket / "shard.tar").write("images")
+    fetches, opened, together = [], Location.open, threading.Barrier(4)
+
+    def slowly(place):
+        fetches.append(time.sleep(0.2))
+        return opened(place)
+
+    monkeypatch.setattr(Location, "open", slowly)
+    with ThreadPoolExecutor(4) as pool:
+        copies = list(pool.map(lambda _: (together.wait(), shard.local())[1], range(4)))
+    assert len(fetches) == 1 and {copy.read_text() for copy in copies} == {"images"}
 
 
 @pytest.mark.parametrize("kind", ["table", "tar"])

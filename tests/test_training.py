@@ -15,9 +15,6 @@ from cfx_dist.training.checkpoints import Checkpoints
 from cfx_dist.training.run import train
 from cfx_dist.training.tracking import read_history
 from cfx_dist.training.updater import Updater
-from cfx_dist.training.world import World
-
-GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture
@@ -188,12 +185,3 @@ def test_the_step_compiles_as_one_graph(joint):
     inputs, wanted = method.prepare(bench.loader("train").first(4)), ("consistency",)
     compiled = torch.compile(method, backend="eager", fullgraph=True)(inputs, wanted)
     assert compiled["consistency"].item() == pytest.approx(method(inputs, wanted)["consistency"].item(), rel=1e-4)
-
-
-@GPU
-@pytest.mark.parametrize("changes", [{"precision": "bf16"}, {"precision": "fp16"}, {"compile": True}])
-def test_training_on_a_gpu_through_dali_lowers_the_loss(joint, changes, tmp_path):
-    method = train(joint(world=World.single(), steps=100, loader="dali", cache_gb=0, **changes))
-    history = read_history(Location.of(tmp_path / "run"))
-    assert method.spread.is_cuda
-    assert history[-1]["reconstruction"] < history[0]["reconstruction"] / 2

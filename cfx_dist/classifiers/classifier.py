@@ -69,6 +69,11 @@ class Network:
     onnx: bytes | None = None  # its own graph, if it came as one
     function: Callable[..., object] | None = None  # a plain callable, which cannot go into an ONNX file
 
+    @property
+    def compiles(self) -> bool:
+        """Whether `torch.compile` sees it as one graph. The other forms break a step into many."""
+        return self.differentiable and self.onnx is None and not isinstance(self.module, torch.jit.ScriptModule)
+
     def __call__(self, x: Tensor) -> Tensor:
         """Raw scores [N, K]."""
         scores = self.module(x)

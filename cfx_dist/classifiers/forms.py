@@ -14,12 +14,13 @@ from torch import Tensor, nn
 
 from cfx_dist.classifiers import timm_models
 from cfx_dist.classifiers.classifier import Network
+from cfx_dist.classifiers.devices import move
 from cfx_dist.classifiers.functions import FUNCTION, anchored_function, import_classifier
 from cfx_dist.classifiers.onnx_models import open_onnx
 from cfx_dist.classifiers.programs import open_program
 from cfx_dist.config.classifier import ClassifierSettings
 from cfx_dist.data.tensors import load_model, under
-from cfx_dist.errors import UserError
+from cfx_dist.errors import UserError, first_line
 from cfx_dist.storage import Location
 
 Given = nn.Module | Callable[..., object]
@@ -76,13 +77,13 @@ def _from_file(file: Location, device: torch.device) -> Network:
         fingerprint = hashlib.file_digest(stream, "sha256").hexdigest()
     try:
         if file.suffix == ".onnx":
-            return open_onnx(path, fingerprint, device)
+            return open_onnx(path, fingerprint)
         members = zipfile.ZipFile(path).namelist() if zipfile.is_zipfile(path) else []
         if any(name.endswith("constants.pkl") for name in members):
             from torch.jit._serialization import load  # torch 2.16 has no public name for it
 
             with warnings.catch_warnings(action="ignore"):
-                return Network(load(path, map_location=device).eval(), fingerprint)
+                return Network(move(load(path, map_location=device).eval(), device), fingerprint)
         if any(name.endswith("archive_format") for name in members):
             return open_program(path, fingerprint, device)
     except UserError:
@@ -131,7 +132,7 @@ def _from_python(model: Given, settings: ClassifierSettings, device: torch.devic
             raise UserError(f"classifier.weights={settings.weights} do not fit {settings.path}: {reason}") from None
     for module in model.modules():
         module.training = False  # a loaded torch.export program refuses `.eval()`
-    return Network(model.to(device), _digest(model))
+    return Network(move(model, device), _digest(model))
 
 
 def read_weights(address: str) -> dict[str, Tensor]:
@@ -154,10 +155,6 @@ def _digest(module: nn.Module) -> str:
     for tensor in module.state_dict().values():
         digest.update(tensor.detach().cpu().double().numpy().tobytes())
     return digest.hexdigest()
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")[:300] + "."
 
 
 class _Rescaled(nn.Module):

@@ -1,18 +1,19 @@
 """From classifier settings and real images to a frozen Classifier whose outputs are understood."""
 
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cfx_dist.classifiers.classifier import Classifier, Network, Readout
-from cfx_dist.classifiers.forms import Given, first_line, open_network
+from cfx_dist.classifiers.forms import Given, open_network
 from cfx_dist.classifiers.onnx_models import convert_for_gradients
 from cfx_dist.config.classifier import ClassifierSettings, Kind, Outputs
 from cfx_dist.data.augment import to_float
 from cfx_dist.data.loaders import Batch
 from cfx_dist.data.manifest import Label, Manifest
-from cfx_dist.errors import UserError, suggest
+from cfx_dist.errors import UserError, first_line, suggest
 from cfx_dist.nets.classifiers import Preprocess
 
 SAMPLE = 256
@@ -39,9 +40,15 @@ def load_classifier(
     return Classifier(network, preprocess, outputs, x.device, settings.returns == "probabilities")
 
 
+def stated_preprocessing(settings: ClassifierSettings, network: Network) -> dict[str, Any]:
+    """What the settings or, failing them, the model itself say about its input."""
+    stated = network.hints | settings.model_dump(exclude_none=True)
+    return {key: stated[key] for key in ("pixel_range", "mean", "std", "size", "channels") if key in stated}
+
+
 def _preprocessing(settings: ClassifierSettings, network: Network, x: Tensor) -> nn.Module:
     """Preprocessing by the settings and the model's own hints, with a number of channels that the model accepts."""
-    chosen = network.hints | settings.model_dump(exclude_none=True)
+    chosen = stated_preprocessing(settings, network)
     candidates: list[nn.Module] = [nn.Identity()]
     if x.ndim == 4:
         options = {key: chosen[key] for key in ("pixel_range", "mean", "std") if key in chosen}
@@ -58,6 +65,11 @@ def _preprocessing(settings: ClassifierSettings, network: Network, x: Tensor) ->
         if len(scores) == len(x):
             return preprocess
         problems.append(f"it gave {len(scores)} answers.")
+    if re.search(r"device|cuda", problems[0], re.IGNORECASE) and "memory" not in problems[0]:
+        raise UserError(
+            f"classifier={settings.path} fails on {x.device}: {problems[0]} A device is written into the model. "
+            "Register its tensors with `register_buffer`, make new ones with `device=x.device`, or give it as ONNX."
+        )
     raise UserError(
         f"classifier={settings.path} fails on a batch of shape {list(x.shape)}: {problems[0]} Set classifier.size "
         "and classifier.channels to what it takes, give one mean and std for each channel, and export it with a "

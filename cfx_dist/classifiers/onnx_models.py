@@ -12,22 +12,30 @@ from torch import Tensor, nn
 
 from cfx_dist import console
 from cfx_dist.classifiers.classifier import Network, size_hints
-from cfx_dist.classifiers.runtime import start_session
+from cfx_dist.classifiers.runtime import choose_gpu, open_session, start_session
 from cfx_dist.errors import UserError
+
+GPU_BATCH = 64
 
 
 class _Session(nn.Module):
-    def __init__(self, graph: bytes, device: torch.device) -> None:
+    """Runs on the device of its input."""
+
+    def __init__(self, graph: bytes) -> None:
         super().__init__()
-        self.session = start_session(graph, "auto" if device.type == "cuda" else "cpu", torch.get_num_threads())
+        self.graph = graph
+        self.sessions = {"cpu": start_session(graph, None, torch.get_num_threads())}
 
     @torch.compiler.disable
     def forward(self, x: Tensor) -> Tensor:
-        (scores,) = self.session.run(None, {self.session.get_inputs()[0].name: x.detach().cpu().numpy()})
+        if x.device.type not in self.sessions:
+            gpu = choose_gpu("auto", x.device.index)
+            self.sessions[x.device.type] = open_session(self.graph, gpu, GPU_BATCH, torch.get_num_threads())
+        (scores,) = self.sessions[x.device.type].run(["cfx_scores"], {"cfx_images": x.detach().cpu().numpy()})
         return torch.from_numpy(scores).to(x.device)
 
 
-def open_onnx(path: Path, fingerprint: str, device: torch.device) -> Network:
+def open_onnx(path: Path, fingerprint: str) -> Network:
     import onnx
 
     model = onnx.load(path)
@@ -38,7 +46,7 @@ def open_onnx(path: Path, fingerprint: str, device: torch.device) -> Network:
         raise UserError(f"classifier={path} has the inputs {names}. A classifier takes the images and nothing else.")
     sides = _standardise(model, inputs[0])
     graph = model.SerializeToString()
-    return Network(_Session(graph, device), fingerprint, size_hints(sides), differentiable=False, onnx=graph)
+    return Network(_Session(graph), fingerprint, size_hints(sides), differentiable=False, onnx=graph)
 
 
 def _standardise(model: Any, image: Any) -> list[int]:
@@ -74,7 +82,10 @@ def _standardise(model: Any, image: Any) -> list[int]:
 
 
 def convert_for_gradients(network: Network, prepared: Tensor) -> None:
-    """Swap in a torch version of the network, if one can be made that gives the same answers for `prepared`."""
+    """Swap in a torch version of the network, if one can be made that gives the same answers for `prepared`.
+
+    They are compared on the CPU, so that the driver and every worker, whatever its card, decide alike.
+    """
     import onnx
 
     assert network.onnx is not None
@@ -82,15 +93,42 @@ def convert_for_gradients(network: Network, prepared: Tensor) -> None:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()), torch.enable_grad():
             from onnx2pytorch import ConvertModel
 
-            converted = ConvertModel(onnx.load_from_string(network.onnx), experimental=True).eval().to(prepared.device)
-            x = prepared.detach().clone().requires_grad_()
-            scores, original = converted(x), network.module(prepared)
-            torch.autograd.grad(scores.sum(), x)
-        if scores.shape == original.shape and torch.allclose(scores, original, atol=1e-2, rtol=1e-2):
-            network.module, network.differentiable = converted, True
-            warnings.filterwarnings("ignore", module="onnx2pytorch")  # about its own code, on every call
-            return
+            converted = ConvertModel(onnx.load_from_string(network.onnx), experimental=True).eval()
+            scores, original = _with_gradient(converted, prepared.cpu()), network.module(prepared.cpu())
+            if scores.shape == original.shape and torch.allclose(scores, original, atol=1e-2, rtol=1e-2):
+                network.module = converted if prepared.is_cpu else _on_gpu(converted, prepared)
+                network.differentiable = True
         reason = "its conversion to torch gives other answers than the original"
     except Exception as error:  # the converter fails in many ways on operators that it lacks
         reason = f"it cannot be converted to torch ({type(error).__name__}: {str(error)[:80]})"
-    console.say(f"The ONNX classifier has no usable gradient: {reason}. A student network will supply one.")
+    if network.differentiable:
+        warnings.filterwarnings("ignore", module="onnx2pytorch")  # about its own code, on every call
+    else:
+        console.say(f"The ONNX classifier has no usable gradient: {reason}. A student network will supply one.")
+
+
+def _with_gradient(converted: nn.Module, x: Tensor) -> Tensor:
+    x = x.detach().clone().requires_grad_()
+    scores = converted(x)
+    torch.autograd.grad(scores.sum(), x)
+    return scores
+
+
+def _on_gpu(converted: nn.Module, x: Tensor) -> nn.Module:
+    """Shapes stay on the CPU where the model allows it: the host reads each one, and would wait for the GPU."""
+    from onnx2pytorch.operations import Shape
+
+    hooks = []
+    for module in converted.to(x.device).modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.dtype == torch.int64:
+                setattr(module, name, buffer.cpu())
+        if isinstance(module, Shape):  # It answers on the device of its input, so it is given a stand-in.
+            hooks.append(module.register_forward_pre_hook(lambda _, given: torch.empty(()).expand(given[0].shape)))
+    try:
+        _with_gradient(converted, x)
+    except RuntimeError:
+        for hook in hooks:
+            hook.remove()
+        _with_gradient(converted.to(x.device), x)
+    return converted

@@ -5,15 +5,17 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from cfx_dist.classifiers import timm_models
-from cfx_dist.classifiers.forms import first_line, read_weights
-from cfx_dist.errors import UserError
+from cfx_dist.classifiers.forms import read_weights
+from cfx_dist.errors import UserError, first_line
 from cfx_dist.nets.classifiers import Preprocess
 from cfx_dist.storage import Location
 
 FEATURE_MODEL = "timm/resnet18.a1_in1k"
 LPIPS_MODEL = "timm/vgg16.tv_in1k"
+LPIPS_LEAST_SIDE = 32
 
 
 def _weights_file(source: str, download: bool) -> Path:
@@ -61,10 +63,14 @@ class Lpips(nn.Module):
         # lpips keeps the layers' numbers and groups them into slices.
         names = self.metric.net.state_dict()
         self.metric.net.load_state_dict({name: weights[f"features.{name.partition('.')[2]}"] for name in names})
+        self.prepare = Preprocess(3, pixel_range=(-1, 1))
         self.eval().requires_grad_(False)
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
-        size = [max(side, 32) for side in first.shape[2:]]
-        prepare = Preprocess(3, size, pixel_range=(-1, 1)).to(first.device)
         with torch.autocast(first.device.type, enabled=False):
-            return self.metric(prepare(first.float()), prepare(second.float())).flatten()
+            return self.metric(self._prepared(first), self._prepared(second)).flatten()
+
+    def _prepared(self, x: Tensor) -> Tensor:
+        if min(x.shape[2:]) < LPIPS_LEAST_SIDE:
+            x = F.interpolate(x.float(), [max(side, LPIPS_LEAST_SIDE) for side in x.shape[2:]], mode="bilinear")
+        return self.prepare(x.float())

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from cfx_dist.config.base import Listed, Names
-from cfx_dist.config.run import DataFacts, GeneratorSettings, RunSettings
+from cfx_dist.config.run import SMALL_SIDE, DataFacts, GeneratorSettings, RunSettings
 from cfx_dist.errors import UserError
 
 # fmt: off
@@ -14,11 +14,16 @@ _SIZE_KEYS = ("stem", "widths", "latent_channels", "trunk_width", "trunk_blocks"
 _SIZES = {  # by the longest side that each serves
     40:    (1, [16, 32, 48, 64],   2,  64,  2, 2, 64,  2500, 3e-3, 0.5, 0.1, 0.0,  10.0),
     96:    (2, [16, 32, 48],       4,  48,  2, 2, 32,  1000, 3e-3, 3.0, 0.2, 25.0, 0.0),
-    192:   (2, [32, 64, 128, 128], 8,  128, 4, 4, 64,  3000, 1e-3, 3.0, 0.1, 25.0, 0.0),
-    10**9: (4, [32, 64, 128, 128], 16, 128, 4, 2, 128, 3000, 1e-3, 3.0, 0.1, 25.0, 0.0),
+    192:   (2, [32, 64, 128, 128], 8,  128, 4, 4, 64,  3000, 1e-3, 3.0, 0.4, 25.0, 5.0),
+    10**9: (4, [32, 64, 128, 128], 16, 128, 4, 2, 128, 3000, 1e-3, 3.0, 0.4, 25.0, 5.0),
 }
 # fmt: on
 AUTOENCODER_SHAPE = _SIZE_KEYS[:3]
+DECODER_SIDE = 32  # At low effort, large images get the 96 px networks behind a stem that shrinks them to about this.
+
+
+def _size(side: int) -> dict[str, Any]:
+    return dict(zip(_SIZE_KEYS, next(row for most, row in _SIZES.items() if side <= most), strict=True))
 
 
 class ClassifierTrainingSettings(RunSettings):
@@ -30,14 +35,17 @@ class ClassifierTrainingSettings(RunSettings):
     """The packed labels to learn. Several must all be yes-or-no labels. Default: the data's finding."""
 
     def defaults(self, data: DataFacts) -> dict[str, Any]:
-        rate = 2e-3 if self.network in ("cnn", "mlp") else 1e-3
-        return super().defaults(data) | {"steps": 600, "learning_rate": rate}
+        small = self.network in ("cnn", "mlp")
+        values = super().defaults(data) | {"steps": 600, "learning_rate": 2e-3 if small else 1e-3}
+        if self.reduced(data):
+            values |= {"batch_size": 32} if small else {"batch_size": 16, "steps": 300}
+        return values
 
 
 class AutoencoderShape(RunSettings):
     SHAPE: ClassVar = AUTOENCODER_SHAPE
 
-    stem: Annotated[int, Field(ge=1, le=8)] | None = None
+    stem: Annotated[int, Field(ge=1, le=64)] | None = None
     """Stride of the first convolution. This and the sizes below default by image size."""
     widths: Annotated[list[PositiveInt], Listed, Field(min_length=1)] | None = None
     """Channels at each resolution; each one after the first halves the grid."""
@@ -55,9 +63,11 @@ class AutoencoderShape(RunSettings):
     def defaults(self, data: DataFacts) -> dict[str, Any]:
         if not data.side:
             raise UserError(f"data holds vectors, and `{self.method}` needs images. Use a thesis/ recipe instead.")
-        size = next(values for side, values in _SIZES.items() if data.side <= side)
-        fields = type(self).model_fields
-        return super().defaults(data) | {k: v for k, v in zip(_SIZE_KEYS, size, strict=True) if k in fields}
+        size = _size(data.side)
+        if self.reduced(data):
+            size |= {key: value for key, value in _size(SMALL_SIDE).items() if not key.endswith("_weight")}
+            size["stem"] = min(round(data.side / DECODER_SIDE), 64)
+        return super().defaults(data) | {key: value for key, value in size.items() if key in type(self).model_fields}
 
 
 class AutoencoderSettings(AutoencoderShape):
@@ -86,6 +96,26 @@ class ResidualSettings(AutoencoderShape, GeneratorSettings):
     """The price of the mean absolute edit. Raise it for smaller edits."""
     drift_weight: NonNegativeFloat = 1
     """With several independent outputs: the price of moving the others."""
+    detail_bands: Annotated[int, Field(ge=0, le=5)] | None = None
+    """Octaves of an image's own fine detail that an edit may sharpen or soften. Default: 3 above 96 px, or 0."""
+    clipping_weight: NonNegativeFloat | None = None
+    """The price of taking pixels most of the way to black or white. Raise it if edits look burnt."""
+    clipping_limit: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The share of an image that the strength search may turn black or white. Default: 0.02 above 96 px, or 1."""
+    consistency_margin: Annotated[float, Field(gt=0, le=12)] | None = None
+    """Log-odds past this meet any target that lies further out, so edits stop there. Default: 4 above 96 px, or 12."""
+    consistency_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of each batch that goes through the classifier. Default: 0.25 at low effort above 96 px, or 1."""
+
+    def defaults(self, data: DataFacts) -> dict[str, Any]:
+        large = data.side > SMALL_SIDE
+        return super().defaults(data) | {
+            "detail_bands": 3 if large else 0,
+            "clipping_weight": 30.0 if large else 0.0,
+            "clipping_limit": 0.02 if large else 1.0,
+            "consistency_margin": 4.0 if large else 12.0,
+            "consistency_share": 0.25 if self.reduced(data) else 1.0,
+        }
 
 
 class JointSettings(ResidualSettings):
@@ -109,3 +139,4 @@ class DistillationSettings(RunSettings):
     method: Literal["distillation"] = "distillation"
     networks: list[str]
     role: Literal["twins", "student"]
+    side: int = 0  # that the networks shrink images to; 0 leaves them as packed

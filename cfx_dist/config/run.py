@@ -10,6 +10,8 @@ from cfx_dist.config.base import Settings
 from cfx_dist.config.classifier import ClassifierSettings
 
 PASSES_OVER_DATA = 3
+SMALL_SIDE = 96  # Images up to this size train in minutes on a CPU, so `effort` changes nothing for them.
+TWIN_SIDE = 64
 
 Path = Annotated[str, Field(min_length=1)]
 
@@ -42,8 +44,10 @@ class RunSettings(Settings):
     """The folder or URI that `cfx pack` wrote."""
     out: Path
     """The run's folder or URI."""
+    effort: Literal["low", "high"] | None = None
+    """Above 96 px, `low` means smaller networks and fewer steps. Default: `high` on a GPU, and `low` without one."""
     steps: PositiveInt | None = None
-    """Updates to make. Default: the image size's own number, or three passes over the data if that is more."""
+    """Updates to make. Default: by image size and effort, and more for a large data set."""
     batch_size: PositiveInt | None = None
     """Images in one update, over all workers. Default: the image size's own, or half of it for each worker if more."""
     learning_rate: PositiveFloat | None = None
@@ -71,7 +75,7 @@ class RunSettings(Settings):
     loader: Literal["auto", "dali", "webdataset"] = "auto"
     """What decodes the shards. `auto` is DALI, but webdataset with Pillow for data that a CPU caches."""
     cache_gb: NonNegativeFloat | None = None
-    """Keep a split decoded on the device if it fits in this. Default: 2 on a CPU, and 30% of a GPU's memory."""
+    """Keep the splits that fit in this decoded on the device. Default: 2 on a CPU, or 30% of a worker's GPU."""
     checkpoint_seconds: NonNegativeFloat = 60
     """Time between checkpoints."""
     max_failures: NonNegativeInt = 3
@@ -81,16 +85,23 @@ class RunSettings(Settings):
         """Values for the settings left at None. `steps` and `batch_size` are those for one worker and little data."""
         return {"steps": 1000, "batch_size": 64, "learning_rate": 2e-3, "augment": data.side > 40}
 
+    def reduced(self, data: DataFacts) -> bool:
+        """Whether the defaults are cut down so that large images finish on a CPU."""
+        return self.effort == "low" and data.side > SMALL_SIDE
+
     def first_stage(self) -> "type[RunSettings] | None":
         """The settings of the frozen autoencoder that the method needs, unless `autoencoder` names a run."""
         return None
 
-    def resolved(self, data: DataFacts) -> Self:
-        """These settings with every default that follows from the data filled in."""
+    def resolved(self, data: DataFacts, on_gpu: bool = False) -> Self:
+        """These settings with every default that follows from the data and the device filled in."""
+        if self.effort is None:
+            return self.but(effort="high" if on_gpu else "low").resolved(data)
         values = self.defaults(data)
         each = math.ceil(max(values["batch_size"] / self.workers, values["batch_size"] / 2))
         values["batch_size"] = self.batch_size or each * self.workers
-        values["steps"] = max(values["steps"], math.ceil(PASSES_OVER_DATA * data.count / values["batch_size"]))
+        passes = 1 if self.reduced(data) else PASSES_OVER_DATA
+        values["steps"] = max(values["steps"], math.ceil(passes * data.count / values["batch_size"]))
         return self.but(**{key: value for key, value in values.items() if getattr(self, key) is None})
 
 
@@ -101,6 +112,8 @@ class GeneratorSettings(RunSettings):
     """The model to explain. `classifier=…` is short for `classifier.path=…`."""
     twin_steps: PositiveInt | None = None
     """Updates for the twins that confirm flips. Default: ten passes over the data, kept between 600 and 2,000."""
+    twin_size: NonNegativeInt | None = None
+    """The twins see images shrunk to this side, or with 0, as packed. Default: 64 at low effort above 96 px."""
     test_images: PositiveInt = 2000
     """Score on at most this many held-out images."""
     report_images: bool = True
@@ -112,4 +125,7 @@ class GeneratorSettings(RunSettings):
         return {"path": value} if isinstance(value, str) else value
 
     def defaults(self, data: DataFacts) -> dict[str, Any]:
-        return super().defaults(data) | {"twin_steps": min(max(10 * data.count // 64, 600), 2000)}
+        return super().defaults(data) | {
+            "twin_steps": min(max(10 * data.count // 64, 600), 2000),
+            "twin_size": TWIN_SIDE if self.reduced(data) else 0,
+        }

@@ -40,9 +40,10 @@ class ThesisSchedule(RunSettings):
             "augment": False,
         }
 
-    def resolved(self, data: DataFacts) -> Self:
+    def resolved(self, data: DataFacts, on_gpu: bool = False) -> Self:
         # An epoch's length follows from the batch, and the batch from the workers.
-        return RunSettings.resolved(self.but(batch_size=super().resolved(data).batch_size), data)
+        first = super().resolved(data, on_gpu)
+        return RunSettings.resolved(self.but(effort=first.effort, batch_size=first.batch_size), data)
 
 
 class ThesisClassifierSettings(ThesisSchedule, ClassifierTrainingSettings):

@@ -26,12 +26,11 @@ _QUIET = {
     "ORT_DISABLE_TELEMETRY": "1",
 }
 _LOOPBACK = "lo" if platform == "linux" else "lo0"
-_PRIVATE = {
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+_PRIVATE = ON_LOOPBACK | {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,
     "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
     "RAY_AUTH_MODE": "token",
 }
@@ -42,7 +41,7 @@ _STORAGE = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAUL
 
 
 def _running() -> bool:
-    return "ray" in modules and modules["ray"].is_initialized()
+    return (ray := modules.get("ray")) is not None and ray.is_initialized()
 
 
 def available() -> bool:

@@ -10,7 +10,7 @@ from cfx_dist.config.recipes import load_settings
 from cfx_dist.data.pack import pack
 from cfx_dist.distributed import cluster
 from cfx_dist.distributed.places import check_storage
-from cfx_dist.distributed.resources import plan, supply
+from cfx_dist.distributed.resources import plan, supply, working_gpus
 from cfx_dist.evaluation.summary import describe
 from cfx_dist.inference.job import Job
 from cfx_dist.storage import Location
@@ -32,7 +32,7 @@ def demo(out: str) -> None:
         from cfx_dist.distributed.workers import on_workers
 
         check_storage(folder, {})
-        on_workers(partial(_train, folder), plan(1, None, None, supply()), folder, max_failures=1)
+        on_workers(partial(_train, folder), plan(1, None, working_gpus(None), supply()), folder, max_failures=1)
     for name in CLASSIFIERS:
         job = Job(str(folder / name), [str(folder / "shards")], str(folder / name / "explained"), ExplainSettings())
         chunks = job.claim()

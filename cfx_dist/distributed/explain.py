@@ -10,11 +10,12 @@ from typing import Any
 
 from cfx_dist import console
 from cfx_dist.classifiers.functions import anchored_function
+from cfx_dist.classifiers.runtime import provider_problem
 from cfx_dist.config.commands import ExplainSettings
 from cfx_dist.data.decoding import ahead
 from cfx_dist.distributed import cluster
 from cfx_dist.distributed.places import check_storage, lasting, shared
-from cfx_dist.distributed.resources import Demand, plan, supply
+from cfx_dist.distributed.resources import Demand, plan, supply, working_gpus
 from cfx_dist.errors import UserError, WorkersLostError
 from cfx_dist.inference.batch import ChunkExplainer
 from cfx_dist.inference.job import Job
@@ -32,12 +33,17 @@ def explain(model: str, inputs: Sequence[str], out: str, options: ExplainSetting
     if cluster.available() or options.workers:
         job = Job(model, inputs, out, options.but(device="cpu"))  # which here only checks: the head may have no GPU
         with cluster.connected():
-            nodes, gpus = supply(), {"auto": None, "cpu": 0, "cuda": 1}[options.device]
+            nodes = supply()
+            gpus: float | None = {"auto": None, "cpu": 0, "cuda": 1}[options.device]
             if gpus and not any(kind.gpus for kind in nodes):
                 raise UserError("--device cuda: the cluster has no GPU and can start none. Use --device cpu.")
-            demand = plan(options.workers or 1, None, gpus, nodes, copies=1 if options.workers else MOST_ACTORS)
+            plan(options.workers or 1, None, gpus, nodes)  # refuses what can never start
             check_storage(job.out, {"MODEL": job.model, "INPUT": job.inputs[0]})
             if chunks := job.claim():
+                gpus = working_gpus(gpus, provider_problem, "Use --device cpu.")
+                demand = plan(options.workers or 1, None, gpus, nodes, copies=1 if options.workers else MOST_ACTORS)
+                # An actor's words never reach the user, so one that holds a GPU has to use it or stop.
+                options = options.but(device="cuda" if gpus else "cpu")
                 actors = min(options.workers or min(demand.room(nodes), MOST_ACTORS), len(chunks))
                 job.follow(chunks, _on_actors(job, options, chunks, Demand(actors, demand.cpus, demand.gpus)))
     else:

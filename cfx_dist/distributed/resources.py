@@ -2,18 +2,22 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from cfx_dist import console
 from cfx_dist.config.run import RunSettings
 from cfx_dist.distributed.cluster import private_folder
 from cfx_dist.errors import UserError
+from cfx_dist.gpu import ON_CPUS, torch_problem
 
 MOST_CPUS_PER_WORKER = 16
+PATIENCE_SECONDS = 60
+WAITING = "Waiting for the cluster to start or free nodes. `ray status` shows what is missing."
 HEAD = "node:__internal_head__"
 POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
@@ -39,7 +43,9 @@ class Demand:
 
     def room(self, supply: Sequence[Nodes]) -> int:
         """How many such workers fit."""
-        each = [min(nodes.cpus // self.cpus, nodes.gpus // self.gpus if self.gpus else math.inf) for nodes in supply]
+        # A fraction has to come from one GPU, so what is left of several does not add up.
+        on_one = math.floor(1 / self.gpus + 1e-9) if self.gpus else 0
+        each = [min(nodes.cpus // self.cpus, nodes.gpus * on_one if self.gpus else math.inf) for nodes in supply]
         return int(sum(fit * nodes.count for fit, nodes in zip(each, supply, strict=True)))
 
 
@@ -108,5 +114,27 @@ def plan(workers: int, cpus: int | None, gpus: float | None, nodes: Sequence[Nod
     return next(demand for demand in shares if demand.room(nodes) >= wanted)
 
 
-def plan_run(settings: RunSettings, copies: int = 1) -> Demand:
-    return plan(settings.workers, settings.cpus_per_worker, settings.gpus_per_worker, supply(), copies)
+def plan_run(settings: RunSettings, gpus: float | None, copies: int = 1) -> Demand:
+    return plan(settings.workers, settings.cpus_per_worker, gpus, supply(), copies)
+
+
+def working_gpus(asked: float | None, problem: Callable[[], str | None] = torch_problem, fix: str = ON_CPUS) -> float:
+    """The GPUs for each worker, once a task that holds as many has found no `problem`. Ray counts cards of any age."""
+    import ray
+
+    if not (gpus := plan(1, 1, asked, supply()).gpus):
+        return 0
+    trial = ray.remote(num_cpus=0, num_gpus=gpus)(lambda: problem()).remote()
+    try:
+        while not ray.wait([trial], timeout=PATIENCE_SECONDS)[0]:
+            console.say(WAITING)
+        found = ray.get(trial)
+    except ray.exceptions.RayError as error:
+        found = f"The process that tried a GPU ended ({type(error).__name__})."
+    finally:
+        ray.cancel(trial)
+    if found and asked:
+        raise UserError(f"{found} {fix}")
+    if found:
+        console.say(f"{found} Running on the CPU.")
+    return 0 if found else gpus

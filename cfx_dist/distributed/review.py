@@ -9,7 +9,7 @@ from cfx_dist.classifiers.forms import anchored
 from cfx_dist.config.commands import EvaluateSettings
 from cfx_dist.distributed import cluster
 from cfx_dist.distributed.places import check_storage, lasting
-from cfx_dist.distributed.resources import plan, supply
+from cfx_dist.distributed.resources import plan, supply, working_gpus
 from cfx_dist.evaluation.summary import comparison_table, describe
 from cfx_dist.inference.export import Precision
 from cfx_dist.storage import Location
@@ -51,4 +51,4 @@ def _on_one_worker(work: Callable[[World], Value], run: Location, out: Location)
         from cfx_dist.distributed.workers import on_workers
 
         check_storage(out, {"RUN": run})
-        return on_workers(work, plan(1, None, None, supply()), out, RETRIES)
+        return on_workers(work, plan(1, None, working_gpus(None), supply()), out, RETRIES)

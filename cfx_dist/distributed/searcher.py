@@ -43,6 +43,7 @@ class SweepSearcher(Searcher):
         self.random = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
         self.waiting = [trial for trial in self.trials if trial["status"] in ("unfinished", "failed")]
         self.live: dict[str, Trial] = {}
+        self.notices: set[str] = set()
         self.problem: UserError | None = None
         """Why a record could not be written. Raised inside Tune, it would be blamed on a trial."""
         for trial in self.trials:
@@ -87,6 +88,10 @@ class SweepSearcher(Searcher):
             self._teach(trial)
 
     def _hear(self, trial: Trial, result: dict[str, Any], status: str) -> None:
+        for notice in result.get("notices", "").splitlines():
+            if notice not in self.notices:
+                self.notices.add(notice)
+                console.say(notice)
         percent, score = result["percent"], result["score"]
         rungs = trial["rungs"] | {str(percent): score}
         self._record(trial, **json.loads(result["scores"]), status=status, percent=percent, rungs=rungs)

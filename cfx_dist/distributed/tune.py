@@ -7,7 +7,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from cfx_dist import console
@@ -18,7 +18,7 @@ from cfx_dist.config.spaces import load_space
 from cfx_dist.data.manifest import Manifest
 from cfx_dist.distributed import cluster
 from cfx_dist.distributed.places import check_storage, lasting, run_inputs, shared
-from cfx_dist.distributed.resources import Demand, plan_run, supply
+from cfx_dist.distributed.resources import Demand, plan_run, supply, working_gpus
 from cfx_dist.errors import UserError, WorkersLostError
 from cfx_dist.evaluation.summary import describe
 from cfx_dist.storage import Location
@@ -43,7 +43,7 @@ def tune(recipe: str, space: str, overrides: Mapping[str, Any]) -> None:
     Manifest.read(Location.of(base.data))
     # When a trial of several workers is lost, Ray asks the dashboard before it frees what the workers held.
     with cluster.connected(dashboard=base.workers > 1):
-        each, whole = plan_run(base, copies=min(options.trials, MOST_AT_ONCE)), plan_run(base)
+        plan_run(base, base.gpus_per_worker)  # refuses what can never start
         check_storage(out, run_inputs(base))
 
         # These import torch, which the checks above should not wait for.
@@ -51,7 +51,9 @@ def tune(recipe: str, space: str, overrides: Mapping[str, Any]) -> None:
         from cfx_dist.training.folders import stored_scores
         from cfx_dist.training.trials import Sweep
 
-        sweep = Sweep.claim(base, dimensions, options)
+        gpus = cache(partial(working_gpus, base.gpus_per_worker))
+        sweep = Sweep.claim(base, dimensions, options, gpus)
+        each, whole = plan_run(base, gpus(), copies=min(options.trials, MOST_AT_ONCE)), plan_run(base, gpus())
         _search(sweep, each, whole)
         if (best := sweep.summarise()) is None:
             raise UserError(
@@ -74,11 +76,16 @@ def _trial(sweep: "Sweep", demand: Demand, sees_out: Callable[[], None], config:
     from cfx_dist.training.trials import RUNGS, Rung
     from cfx_dist.training.world import World
 
+    notices: list[str] = []
+
     def report(percent: int, scores: dict[str, Any]) -> None:
-        tune.report({"percent": percent, "score": scores["score"], "scores": json.dumps(scores)})
+        own = {"scores": json.dumps(scores), "notices": "\n".join(notices)}
+        tune.report({"percent": percent, "score": scores["score"], **own})
 
     def listen(event: console.Event) -> None:
-        if isinstance(event, Rung) and event.percent in rungs:  # Replaced workers pass earlier rungs again.
+        if isinstance(event, console.Notice):
+            notices.append(event.text)
+        elif isinstance(event, Rung) and event.percent in rungs:  # Replaced workers pass earlier rungs again.
             rungs.remove(event.percent)
             report(event.percent, event.scores)
 
@@ -92,7 +99,7 @@ def _trial(sweep: "Sweep", demand: Demand, sees_out: Callable[[], None], config:
             if demand.workers > 1:
                 scores = on_checked_workers(work, demand, sees_out, sweep.base.max_failures)
             else:
-                scores = work(World.single() if demand.gpus else World.on_cpu())
+                scores = work(World.single(demand.gpus))
     except Exception as error:  # Such as a network too large for the GPU, which another attempt would not cure.
         problem = str(error) if isinstance(error, UserError | WorkersLostError) else repr(error)
         tune.report({"done": True, "problem": problem})

@@ -1,8 +1,10 @@
 """Runs a function on a group of Ray Train workers that are replaced when they are lost."""
 
+import threading
 import time
 import uuid
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,8 +22,9 @@ from cfx_dist import console
 from cfx_dist.distributed.cluster import private_folder, state_folder
 from cfx_dist.distributed.mailbox import Mailbox
 from cfx_dist.distributed.places import shared
-from cfx_dist.distributed.resources import Demand
+from cfx_dist.distributed.resources import PATIENCE_SECONDS, WAITING, Demand
 from cfx_dist.errors import UserError, WorkersLostError
+from cfx_dist.gpu import ON_CPUS, torch_device
 from cfx_dist.storage import Location
 
 if TYPE_CHECKING:  # Train's controller imports this module, and starts seconds sooner without torch.
@@ -29,8 +32,12 @@ if TYPE_CHECKING:  # Train's controller imports this module, and starts seconds 
 
 Value = TypeVar("Value")
 
-PATIENCE_SECONDS = 60
+JOIN_SECONDS = 120
 ABORT_SECONDS = 10
+_INTERFACE = (
+    "If a node has several network interfaces, name the one that joins the nodes, such as eth0, in NCCL_SOCKET_IFNAME "
+    "and GLOO_SOCKET_IFNAME on each. Firewalls must let the nodes reach each other on every port."
+)
 
 
 class _Backend(Backend):
@@ -87,17 +94,45 @@ def _join(gpus: float) -> "World":
 
     from cfx_dist.training.world import World
 
-    context = ray.train.get_context()
-    world = World(get_device() if gpus else torch.device("cpu"), context.get_world_rank(), context.get_world_size())
-    if gpus:
-        torch.cuda.set_device(world.device)
+    context, index = ray.train.get_context(), (get_device().index or 0) if gpus else 0
+    world = World(torch_device(gpus > 0, ON_CPUS, index), context.get_world_rank(), context.get_world_size())
     if world.size > 1:
         # On one machine the workers meet through a file: torch's TCP store listens on every network interface.
         scratch = private_folder()
-        address = (scratch / uuid.uuid4().hex).as_uri() if scratch else "tcp://{}:{}".format(*get_address_and_port())
+        own = (scratch / uuid.uuid4().hex).as_uri() if scratch else tcp_address(*get_address_and_port())
+        address = broadcast_from_rank_zero(own)
         backend = "nccl" if gpus == 1 else "gloo"  # NCCL refuses workers that share a GPU
-        _setup_torch_process_group(backend, world.rank, world.size, broadcast_from_rank_zero(address))
+
+        def meet() -> None:
+            if world.on_gpu:
+                torch.cuda.set_device(world.device)  # Each thread has a current GPU of its own.
+            _setup_torch_process_group(backend, world.rank, world.size, address)
+            world.total(torch.ones((), device=world.device)).item()
+
+        meet_in_time(meet)
     return world
+
+
+def tcp_address(host: str, port: int) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+def meet_in_time(meet: Callable[[], None], seconds: float = JOIN_SECONDS) -> None:
+    """Workers that cannot reach each other would otherwise wait in silence for half an hour, on every attempt."""
+    met: Future[None] = Future()
+
+    def attempt() -> None:
+        try:
+            meet()
+            met.set_result(None)
+        except Exception as error:  # Ray tries again, since the cause may be a worker that was lost meanwhile.
+            met.set_exception(RuntimeError(f"The workers could not connect: {error}\n{_INTERFACE}"))
+
+    threading.Thread(target=attempt, daemon=True).start()
+    try:
+        met.result(seconds)
+    except TimeoutError:
+        raise UserError(f"The workers could not reach each other within {seconds:g} seconds. {_INTERFACE}") from None
 
 
 class _Started:
@@ -116,6 +151,7 @@ class _Watcher:
         self.mailbox, self.heard = mailbox, time.monotonic()
         self.started = False
         self.value: Any = None
+        self.notices: set[console.Notice] = set()
 
     def __call__(self) -> None:
         for letter in self.mailbox.drain():
@@ -128,12 +164,13 @@ class _Watcher:
                 if self.started:
                     console.say("A worker was lost. New workers take over.")
                 self.started = True
-            else:
+            elif letter not in self.notices:
+                self.notices |= {letter} if isinstance(letter, console.Notice) else set()
                 console.emit(letter)
         if time.monotonic() - self.heard > PATIENCE_SECONDS:
             self.heard = time.monotonic()
             if placement_groups("PENDING", "RESCHEDULING"):
-                console.say("Waiting for the cluster to start or free nodes. `ray status` shows what is missing.")
+                console.say(WAITING)
 
 
 def on_workers(work: Callable[["World"], Value], demand: Demand, out: Location, max_failures: int) -> Value:
@@ -152,7 +189,11 @@ def on_checked_workers(
             try:
                 check()
                 world = _join(demand.gpus)
-                post = mailbox.post if world.leads else lambda _: None
+
+                def post(letter: object) -> None:
+                    if world.leads or isinstance(letter, console.Notice):
+                        mailbox.post(letter)
+
                 post(_Started())
                 with console.redirected(post):
                     post(_Returned(work(world)))

@@ -12,7 +12,17 @@ from cfx_dist.inference.engine import pick, side, sigmoid, to_value
 from cfx_dist.inference.graph import TorchEngine
 from cfx_dist.inference.search import Result, refine
 
-MOST_GRADED = 500
+
+@dataclass(frozen=True)
+class SampleSizes:
+    """The most images for each score that is no part of the verdict. The verdict's own scores take all of them."""
+
+    graded: int = 500  # consistency, which is a strength search for each
+    robustness: int | None = None  # JPEG, smoothing and reconstruction, which are one pass each
+    costly: int = 128  # COUT and LPIPS
+
+
+FULL_SAMPLES, REDUCED_SAMPLES = SampleSizes(), SampleSizes(graded=150, robustness=200, costly=48)
 
 
 def subjects(outputs: Outputs) -> list[int]:
@@ -32,7 +42,15 @@ class Graded:
 class Evidence:
     """Flips of one output. Every array has a row for each of `images`."""
 
-    def __init__(self, engine: TorchEngine, twins: Mapping[str, nn.Module], images: np.ndarray, subject: int) -> None:
+    def __init__(
+        self,
+        engine: TorchEngine,
+        twins: Mapping[str, nn.Module],
+        images: np.ndarray,
+        subject: int,
+        samples: SampleSizes = FULL_SAMPLES,
+    ) -> None:
+        self.samples = samples
         self.engine, self.outputs, self.images, self.subject = engine, engine.outputs, images, subject
         self.output, flip = np.full(len(images), subject), np.full(len(images), np.nan, np.float32)
         self.first = engine.propose(images, flip, self.output)
@@ -66,7 +84,7 @@ class Evidence:
 
     @cached_property
     def graded(self) -> Graded:
-        rows = np.arange(min(len(self.images), MOST_GRADED))
+        rows = np.arange(min(len(self.images), self.samples.graded))
         wanted = np.random.default_rng(0).uniform(0.02, 0.98, len(rows))
         one_pass, result = self.ask(rows, wanted)
         answers = (pick(t, result.output) for t in (one_pass, self.engine.judge(result.counterfactuals)))

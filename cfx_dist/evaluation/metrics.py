@@ -33,6 +33,12 @@ def as_float(images: np.ndarray) -> np.ndarray:
     return images.astype(np.float32) / 255 if images.dtype == np.uint8 else images
 
 
+def newly_clipped(images: np.ndarray, counterfactuals: np.ndarray) -> np.ndarray:
+    """For each 8-bit image, the share of its pixels with a channel that the edit took to 0 or 255."""
+    clipped = ((counterfactuals == 0) | (counterfactuals == 255)) & (counterfactuals != images)
+    return clipped.any(3).mean((1, 2))
+
+
 def through_jpeg(images: np.ndarray) -> np.ndarray:
     def one(image: np.ndarray) -> np.ndarray:
         stream = io.BytesIO()

@@ -12,7 +12,7 @@ from cfx_dist.evaluation.verdict import VERDICTS, Circumstances, judge
 from cfx_dist.inference.engine import apply_edit, pick, sigmoid
 
 FORMAT_VERSION = 1
-COSTLY_IMAGES = 128
+REALISM_IMAGES = 256
 FOR_IMAGES = "it is defined for images, and the data is vectors"
 
 Scores = dict[str, Any]
@@ -35,7 +35,8 @@ def flip_scores(evidence: Evidence) -> Scores:
             }
         )
     worse = min((direction["confirmed"] for direction in directions), key=lambda confirmed: confirmed["rate"])
-    change = np.abs(metrics.as_float(result.counterfactuals) - metrics.as_float(evidence.images))
+    images, counterfactuals = evidence.images, result.counterfactuals
+    change = np.abs(metrics.as_float(counterfactuals) - metrics.as_float(images))
     return {
         "images": len(evidence.images),
         "flip_rate": float(result.reached.mean()),
@@ -45,6 +46,7 @@ def flip_scores(evidence: Evidence) -> Scores:
         "mean_edit": float(change.mean()),
         "l1": float(change.mean() * change[0].size),
         "edit_area": float((change.max(-1) > metrics.VISIBLE).mean()) if change.ndim == 4 else None,
+        "newly_clipped": float(metrics.newly_clipped(images, counterfactuals).mean()) if change.ndim == 4 else None,
         "distance_to_real": _distance_to_real(evidence),
         "directions": directions,
     }
@@ -59,18 +61,20 @@ def full_scores(evidence: Evidence, perception: Perception, circumstances: Circu
         scores[f"consistency_r2{suffix}"] = metrics.r_squared(graded.wanted, achieved)
         scores[f"consistency_loss{suffix}"] = float(np.square(achieved - graded.wanted).mean())
 
-    few = slice(COSTLY_IMAGES)
+    few, some = slice(evidence.samples.costly), slice(evidence.samples.robustness)
     images, result = evidence.images, evidence.result
     optional: dict[str, Callable[[], float]] = {
-        "survives_jpeg": lambda: _survival(evidence, metrics.through_jpeg(result.counterfactuals)),
-        "survives_smoothing": lambda: _survival(evidence, apply_edit(images, metrics.smoothed(result.edits))),
+        "survives_jpeg": lambda: _survival(evidence, metrics.through_jpeg(result.counterfactuals[some])),
+        "survives_smoothing": lambda: _survival(
+            evidence, apply_edit(images[some], metrics.smoothed(result.edits[some]))
+        ),
         "cout": lambda: _cout(evidence, few),
         "lpips": lambda: perception.distance(images[few], result.counterfactuals[few]),
         "realism": lambda: _realism(evidence, perception, result.counterfactuals, evidence.wanted),
         "realism_of_real": lambda: _realism(evidence, perception, images, evidence.source),
-        "reconstruction_agreement": lambda: _reconstruction_agreement(evidence),
+        "reconstruction_agreement": lambda: _reconstruction_agreement(evidence, some),
     }
-    missing = {"edit_area": FOR_IMAGES} if images.ndim == 2 else {}
+    missing = dict.fromkeys(("edit_area", "newly_clipped"), FOR_IMAGES) if images.ndim == 2 else {}
     for name, compute in optional.items():
         try:
             if images.ndim == 2:
@@ -104,9 +108,11 @@ def _distance_to_real(evidence: Evidence) -> float | None:
 
 
 def _survival(evidence: Evidence, altered: np.ndarray) -> float:
-    if not evidence.result.reached.any():
+    """`altered` are versions of the first counterfactuals."""
+    reached, wanted = evidence.result.reached[: len(altered)], evidence.wanted[: len(altered)]
+    if not reached.any():
         raise UnavailableError("no image flipped")
-    return float((evidence.side(evidence.engine.judge(altered)) == evidence.wanted)[evidence.result.reached].mean())
+    return float((evidence.side(evidence.engine.judge(altered)) == wanted)[reached].mean())
 
 
 def _cout(evidence: Evidence, rows: slice) -> float:
@@ -121,7 +127,7 @@ def _cout(evidence: Evidence, rows: slice) -> float:
 
 def _realism(evidence: Evidence, perception: Perception, images: np.ndarray, sides: np.ndarray) -> float:
     """The distance from the first half of `images` to real images of the second half that are on the same side."""
-    half, distances = min(len(images) // 2, 2 * COSTLY_IMAGES), []
+    half, distances = min(len(images) // 2, REALISM_IMAGES), []
     ours, real = perception.features(images[:half]), perception.features(evidence.images[half : 2 * half])
     for answer in evidence.sides:
         first, second = ours[sides[:half] == answer], real[evidence.source[half : 2 * half] == answer]
@@ -132,7 +138,7 @@ def _realism(evidence: Evidence, perception: Perception, images: np.ndarray, sid
     return float(np.mean(distances))
 
 
-def _reconstruction_agreement(evidence: Evidence) -> float:
+def _reconstruction_agreement(evidence: Evidence, rows: slice) -> float:
     generator = evidence.engine.generator
 
     def answers(x: Any) -> Any:
@@ -140,4 +146,4 @@ def _reconstruction_agreement(evidence: Evidence) -> float:
             raise UnavailableError("this method has no autoencoder")
         return generator.classifier(rebuilt.clamp(0, 1))
 
-    return float((evidence.side(evidence.engine.run(answers, evidence.images)) == evidence.source).mean())
+    return float((evidence.side(evidence.engine.run(answers, evidence.images[rows])) == evidence.source[rows]).mean())

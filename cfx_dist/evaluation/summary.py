@@ -23,6 +23,7 @@ MEASURES = [
     Measure("confirmed_flip_rate", "Confirmed", ".1%", "Two independent networks did too. The worse direction counts."),
     Measure("mean_edit", "Mean edit", ".3f", "The average change of a value. For a pixel, black to white is 1."),
     Measure("edit_area", "Area edited", ".0%", "The share of pixels that changed by more than ten grey levels."),
+    Measure("newly_clipped", "Newly clipped", ".2%", "The share of pixels that the edit took to black or white."),
     Measure("consistency_r2", "Consistency R²", ".3f", "How exactly a requested probability is met; 1 is perfect."),
     Measure("consistency_r2_one_pass", "R², one pass", ".2f", "The same without adjusting the edit's strength."),
     Measure("survives_jpeg", "Survives JPEG", ".0%", "Flips that hold after ordinary compression."),
@@ -39,7 +40,7 @@ COMPARED = [measure for measure in MEASURES if measure.key not in ("realism_of_r
 HEADLINES = [
     measure
     for measure in MEASURES
-    if measure.key in ("flip_rate", "confirmed_flip_rate", "mean_edit", "consistency_r2", "consistency_r2_one_pass")
+    if measure.key.startswith(("flip_rate", "confirmed_flip_rate", "mean_edit", "newly_clipped", "consistency_r2"))
 ]
 
 

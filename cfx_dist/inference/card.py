@@ -27,3 +27,4 @@ class Card(BaseModel):
     classifier_inside: bool
     classifier_returns: str
     scores: dict[str, Any]
+    clipping_limit: float = 1.0

@@ -29,6 +29,7 @@ class Proposal:
 
 class Engine(Protocol):
     outputs: Outputs
+    clipping_limit: float
 
     def propose(self, images: np.ndarray, target: np.ndarray, output: np.ndarray) -> Proposal:
         """`target` and `output` are as the ONNX file takes them; a target of NaN is a flip."""

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from cfx_dist import console
 from cfx_dist.classifiers.classifier import Network
-from cfx_dist.classifiers.forms import first_line
+from cfx_dist.config.classifier import Outputs
 from cfx_dist.data.augment import to_float
-from cfx_dist.errors import UserError
+from cfx_dist.errors import UserError, first_line
 from cfx_dist.inference.card import INNER, INPUTS, METADATA_KEY, OUTPUTS, Card
 from cfx_dist.inference.engine import to_value
 from cfx_dist.inference.graph import Explanation, ExplanationOfOutsider, TorchEngine
@@ -26,6 +26,8 @@ from cfx_dist.inference.splice import PLACEHOLDER, default_opset, splice
 from cfx_dist.methods.base import Generator
 
 OPSET = 18
+NEWEST_CUDA_OPSET = 20  # the newest under which ONNX Runtime keeps every layer of a generator on the GPU
+TIE = 1e-3  # in log-odds
 
 Precision = Literal["fp32", "fp16"]
 
@@ -46,6 +48,7 @@ def export_generator(generator: Generator, card: Card, images: np.ndarray, preci
         graph: Explanation = ExplanationOfOutsider(exported, classifier)
         model = _trace(graph, [*inputs, before], [*INPUTS, "before"], [*OUTPUTS[:2], *INNER[2:]])
     else:
+        network = _for_gpus(network)
         graph = Explanation(exported, _Placeholder(classifier.preprocess, classifier.readout, width))
         model = _trace(graph, inputs, INPUTS, [*OUTPUTS, *INNER], max(OPSET, default_opset(network)))
         model = splice(model, network)
@@ -55,7 +58,7 @@ def export_generator(generator: Generator, card: Card, images: np.ndarray, preci
     card = card.model_copy(update={"classifier_inside": network is not None})
     onnx.helper.set_model_props(model, {METADATA_KEY: card.model_dump_json()})
     content = model.SerializeToString()
-    _check(content, engine, images, tolerance=0.05 if precision == "fp16" or engine.device.type == "cuda" else 0.005)
+    _check(content, engine, images, tolerance=0.05 if precision == "fp16" else 0.005)
     return content
 
 
@@ -79,6 +82,20 @@ def export_network(network: Network, prepared: Tensor) -> Any:
             "it to `cfx explain --classifier module:function` as a function of float32 [N, C, H, W] in [0, 1]."
         )
         return None
+
+
+def _for_gpus(network: Any) -> Any:
+    """The whole file takes on the classifier's opset, so a newer one is converted down."""
+    if default_opset(network) <= NEWEST_CUDA_OPSET:
+        return network
+    try:
+        return onnx.version_converter.convert_version(network, NEWEST_CUDA_OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError):
+        console.warn(
+            f"The classifier needs ONNX opset {default_opset(network)}, under which a GPU leaves some layers of the "
+            f"exported file to the CPU. For full speed there, export the classifier with opset {NEWEST_CUDA_OPSET}."
+        )
+        return network
 
 
 class _Scores(nn.Module):
@@ -154,6 +171,13 @@ def _without_traces(model: Any) -> Any:
     return model
 
 
+def _on_a_boundary(outputs: Outputs, log_odds: np.ndarray) -> np.ndarray:
+    """The images for which a rounding error could decide where a flip goes."""
+    explained = log_odds[:, outputs.explained]
+    gaps = np.diff(np.sort(explained)[:, -3:]) if outputs.kind == "softmax" else np.abs(explained)
+    return gaps.min(1) < TIE
+
+
 def _check(content: bytes, engine: TorchEngine, images: np.ndarray, tolerance: float) -> None:
     outputs = engine.outputs
 
@@ -167,7 +191,7 @@ def _check(content: bytes, engine: TorchEngine, images: np.ndarray, tolerance: f
     runtime = OnnxEngine(content, "cpu", outsider, torch.get_num_threads())
     ours, theirs = (each.propose(images, target.astype(np.float32), output) for each in (engine, runtime))
     gaps = {
-        "edits": np.abs(ours.edits - theirs.edits).max(),
+        "edits": np.abs(ours.edits - theirs.edits)[~_on_a_boundary(outputs, ours.before)].max(initial=0),
         "answers": np.abs(np.tanh(ours.before / 4) - np.tanh(theirs.before / 4)).max(),
         "later answers": np.abs(np.tanh(engine.judge(theirs.counterfactuals) / 4) - np.tanh(theirs.after / 4)).max(),
     }

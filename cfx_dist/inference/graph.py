@@ -58,21 +58,22 @@ class ExplanationOfOutsider(Explanation):
         return self.redraw(image, target, output, self.readout.from_value(before), before)
 
 
+@torch.no_grad()
+def on_images(network: Callable[[Tensor], Tensor], images: np.ndarray, device: torch.device) -> np.ndarray:
+    """Any function of float images, on 8-bit ones."""
+    return in_batches(lambda batch: network(to_float(torch.tensor(batch, device=device))).cpu().numpy(), BATCH, images)
+
+
 class TorchEngine:
     """Float32 throughout, as the exported file is."""
 
     def __init__(self, generator: Generator) -> None:
         self.generator, self.outputs = generator, generator.classifier.outputs
+        self.clipping_limit = generator.clipping_limit
         self.graph, self.device = Explanation(generator, generator.classifier), generator.targets.scale.device
 
     def run(self, network: Callable[[Tensor], Tensor], images: np.ndarray) -> np.ndarray:
-        """Any function of float images, on 8-bit ones."""
-
-        def one_batch(batch: np.ndarray) -> np.ndarray:
-            return network(to_float(torch.tensor(batch, device=self.device))).cpu().numpy()
-
-        with torch.no_grad():
-            return in_batches(one_batch, BATCH, images)
+        return on_images(network, images, self.device)
 
     def judge(self, images: np.ndarray) -> np.ndarray:
         return self.run(self.generator.classifier, images)

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from cfx_dist.classifiers.runtime import Device, on_gpu, start_session, usable_cores
+from cfx_dist.classifiers.runtime import Device, choose_gpu, open_session, start_session, usable_cores
 from cfx_dist.errors import UserError
 from cfx_dist.inference.card import FORMAT_VERSION, INNER, INPUTS, METADATA_KEY, OUTPUTS, Card
 from cfx_dist.inference.engine import Proposal, in_batches, sigmoid
@@ -41,27 +41,30 @@ class OnnxEngine:
     def __init__(
         self, content: bytes, device: Device, outsider: Outsider | None, threads: int = 0, name: str = "The file"
     ) -> None:
-        self.model, self.device, self.outsider, self.threads = parse_model(content, name), device, outsider, threads
+        self.model, self.outsider, self.threads = parse_model(content, name), outsider, threads
         self.card = read_card(self.model, name)
-        self.outputs = self.card.outputs
+        self.outputs, self.clipping_limit = self.card.outputs, self.card.clipping_limit
         if not self.card.classifier_inside and outsider is None:
             raise UserError(
                 f"{name} does not contain its classifier. Pass the function that it was trained against: "
                 "Explainer(model, classifier=function), or `cfx explain --classifier module:function`."
             )
         self.model.graph.output.extend(value for value in self.model.graph.value_info if value.name in INNER)
-        self.whole = start_session(self.model.SerializeToString(), device, threads)
-        self.on_gpu, self.cores = on_gpu(self.whole), threads or usable_cores()
+        self.gpu, self.cores = choose_gpu(device), threads or usable_cores()
+        self.on_gpu = self.gpu is not None
         self.batch_size = min(max(PIXELS_PER_BATCH[self.on_gpu] // math.prod(self.card.shape[:2]), 1), 1024)
+        if self.on_gpu:  # a power of two divides a chunk of files evenly
+            self.batch_size = 1 << (self.batch_size.bit_length() - 1)
+        self.whole = open_session(self.model.SerializeToString(), self.gpu, self.batch_size, threads)
 
     @cached_property
     def classifier(self) -> Any:
         part = onnx.utils.Extractor(self.model).extract_model(["image"], ["before_log_odds"])
-        return start_session(part.SerializeToString(), self.device, self.threads)
+        return open_session(part.SerializeToString(), self.gpu, self.batch_size, self.threads)
 
     @cached_property
     def on_one_core(self) -> Any:
-        return start_session(self.model.SerializeToString(), "cpu", 1)
+        return start_session(self.model.SerializeToString(), None, 1)
 
     def propose(self, images: np.ndarray, target: np.ndarray, output: np.ndarray) -> Proposal:
         arrays = images, target, output
@@ -74,24 +77,16 @@ class OnnxEngine:
     def judge(self, images: np.ndarray) -> np.ndarray:
         if not self.card.classifier_inside:
             return in_batches(lambda batch: self._log_odds(self._ask_outsider(batch)), self.batch_size, images)
-        return in_batches(lambda batch: self._run(self.classifier, None, {"image": batch})[0], self.batch_size, images)
+        return in_batches(lambda batch: self.classifier.run(INNER[:1], {"image": batch})[0], self.batch_size, images)
 
     def _propose(self, session: Any, *arrays: np.ndarray) -> Proposal:
         feeds = dict(zip(INPUTS, arrays, strict=True))
         if self.card.classifier_inside:
-            return Proposal(*self._run(session, [*OUTPUTS[:2], *INNER], feeds))
+            return Proposal(*session.run([*OUTPUTS[:2], *INNER], feeds))
         before = self._ask_outsider(feeds["image"])
         names = [*OUTPUTS[:2], *INNER[2:]]
-        counterfactuals, edits, goal, moved = self._run(session, names, feeds | {"before": before.astype("f4")})
+        counterfactuals, edits, goal, moved = session.run(names, feeds | {"before": before.astype("f4")})
         return Proposal(counterfactuals, edits, self._log_odds(before), self.judge(counterfactuals), goal, moved)
-
-    def _run(self, session: Any, names: list[str] | None, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
-        if not self.on_gpu:
-            return session.run(names, feeds)
-        # Each new batch size starts a search for the best convolutions, so only powers of two are used.
-        count = len(feeds["image"])
-        rows = np.arange(1 << (count - 1).bit_length()) % count
-        return [array[:count] for array in session.run(names, {name: array[rows] for name, array in feeds.items()})]
 
     def _ask_outsider(self, images: np.ndarray) -> np.ndarray:
         """Probabilities, or a regressor's values, in float64 [N, K]."""

@@ -88,13 +88,17 @@ def _search(
     high, high_error = np.full_like(tried, np.inf), np.zeros_like(tried)
 
     rows = np.flatnonzero(~reached & (direction != 0))
+    strongest = np.full_like(tried, STRONGEST)
+    if engine.clipping_limit < 1:
+        strongest[rows] = _strongest_unclipped(images[rows], first.edits[rows], engine.clipping_limit)
     for _ in range(tries - 1):
         short, far = rows[error[rows] < 0], rows[error[rows] >= 0]
         low[short], low_error[short], high[far], high_error[far] = tried[short], error[short], tried[far], error[far]
-        rows = rows[low[rows] < STRONGEST]
+        rows = rows[low[rows] < strongest[rows]]
         if not len(rows):
             break
-        tried[rows] = _next_strength(at_zero[rows], low[rows], low_error[rows], high[rows], high_error[rows])
+        step = _next_strength(at_zero[rows], low[rows], low_error[rows], high[rows], high_error[rows])
+        tried[rows] = np.minimum(step, strongest[rows])
         candidates = apply_edit(images[rows], _scaled(first.edits[rows], tried[rows]))
         log_odds = engine.judge(candidates)
         error[rows] = overshoot(log_odds, rows)
@@ -118,6 +122,18 @@ def _scaled(edits: np.ndarray, strength: np.ndarray) -> np.ndarray:
     return edits * strength.reshape(-1, *[1] * (edits.ndim - 1))
 
 
+def _strongest_unclipped(images: np.ndarray, edits: np.ndarray, limit: float) -> np.ndarray:
+    """For each image, the strength from 1 up at which the share `limit` of its pixels is about to be newly clipped."""
+    room = np.where(edits > 0, 255 - images, images)
+    with np.errstate(all="ignore"):
+        # Rounding takes a pixel to its end from half a level away. One that is there already is not newly clipped.
+        clips_at = np.where(room > 0, (room - np.float32(0.51)) / np.abs(255 * edits), np.inf).min(3)
+    pixels = images.shape[1] * images.shape[2]
+    allowed = int(limit * pixels)
+    first_beyond = np.partition(clips_at.reshape(len(images), pixels), allowed, axis=1)[:, allowed]
+    return np.nan_to_num(first_beyond, nan=1).clip(1, STRONGEST)
+
+
 def _next_strength(
     at_zero: np.ndarray, low: np.ndarray, low_error: np.ndarray, high: np.ndarray, high_error: np.ndarray
 ) -> np.ndarray:
@@ -125,4 +141,4 @@ def _next_strength(
     with np.errstate(all="ignore"):
         onwards = np.where(low_error > at_zero, at_zero / (at_zero - low_error), GROWTH).clip(1.05, GROWTH) * low
         inside = low + (high - low) * (low_error / (low_error - high_error)).clip(0.1, 0.9)
-    return np.where(np.isinf(high), np.minimum(onwards, STRONGEST), inside)
+    return np.where(np.isinf(high), onwards, inside)

@@ -14,6 +14,7 @@ from cfx_dist.data.loaders import Batch
 from cfx_dist.data.manifest import Manifest
 from cfx_dist.data.tensors import load_tensors, save_tensors
 from cfx_dist.errors import UserError
+from cfx_dist.gpu import torch_device
 from cfx_dist.inference.card import Card
 from cfx_dist.inference.engine import Proposal, in_batches
 from cfx_dist.inference.graph import TorchEngine
@@ -78,11 +79,10 @@ class StoredSearch(SearchEngine):
         tensors, header = load_tensors(file)
         if "card" not in header:
             raise UserError(f"{file} holds weights alone. Give a generator's model.onnx, or a `prototype-search` run.")
-        if device == "cuda" and not torch.cuda.is_available():
-            raise UserError("device=cuda, but torch sees no GPU here. Use the device cpu.")
-        self.card, self.on_gpu = Card.model_validate(header["card"]), device != "cpu" and torch.cuda.is_available()
+        place = torch_device(None if device == "auto" else device == "cuda", "Use the device cpu.")
+        self.card, self.on_gpu = Card.model_validate(header["card"]), place.type == "cuda"
         settings = SearchSettings.parse(header["settings"] | ({"search_seconds": seconds} if seconds else {}))
-        place, shape = torch.device("cuda" if self.on_gpu else "cpu"), self.card.shape
+        shape = self.card.shape
         manifest = Manifest(shape=shape, fit=self.card.fit, extension="png", labels=[], finding=None, splits={})
         noise = torch.randint(256, (8, *shape), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
         sample = Batch(noise.to(place), torch.empty(8, 0), torch.arange(8))

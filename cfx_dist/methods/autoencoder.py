@@ -26,7 +26,7 @@ class ReconstructionLosses:
         self.autoencoder, self.noise = autoencoder, settings.latent_noise
         self.weights = {"reconstruction": settings.reconstruction_weight, "perceptual": settings.perceptual_weight}
         needed = settings.perceptual_weight and task.fresh
-        self.perceptual = perceptual_loss(settings.lpips_weights, task.shape) if needed else None
+        self.perceptual = perceptual_loss(settings.lpips_weights, task) if needed else None
 
     def __call__(self, z: Tensor, inputs: Tensors) -> Tensors:
         rebuilt = self.autoencoder.decode(z + self.noise * inputs["latent_noise"])

@@ -27,6 +27,7 @@ class Task:
     finding: str | None = None
     classifier: Classifier | None = None
     fresh: bool = True  # False when stored weights are about to be loaded
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,9 @@ class Method(nn.Module):
 
     def pixels(self, batch: Batch) -> Tensor:
         """A batch as float images, augmented while training."""
-        x = to_float(batch.images)
+        return self.augmented(to_float(batch.images))
+
+    def augmented(self, x: Tensor) -> Tensor:
         return warp(x) if self.augment and self.training and x.ndim == 4 else x
 
     def prepare(self, batch: Batch) -> Tensors:
@@ -72,6 +75,10 @@ class Method(nn.Module):
     def forward(self, inputs: Tensors, wanted: tuple[str, ...]) -> Tensors:
         """Each loss in `wanted`, unweighted, as a mean over the batch. Others may be left out to save time."""
         raise NotImplementedError
+
+    def computed(self, wanted: tuple[str, ...]) -> tuple[str, ...]:
+        """What to pass to `forward` for the losses `wanted`. Each different value is compiled separately."""
+        return wanted
 
     def after_step(self, step: int, average: Callable[[Tensor], Tensor]) -> None:
         """Update running statistics. `average` takes the mean of a tensor over all workers."""
@@ -102,6 +109,8 @@ class Generator(Method):
 
     searches = False
     """Whether it optimises each image by itself. It then has nothing to train, and no ONNX file."""
+    clipping_limit = 1.0
+    """The share of an image's pixels that the strength search may turn black or white."""
 
     def __init__(self, settings: RunSettings, task: Task) -> None:
         super().__init__(settings, task)

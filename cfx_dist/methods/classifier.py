@@ -18,6 +18,7 @@ from cfx_dist.methods.base import Method, Survey, Task, Tensors
 
 
 class Supervised(Method):
+    label_index: Tensor
     centre: Tensor
     spread: Tensor
 
@@ -41,6 +42,7 @@ class Supervised(Method):
         self.sides = labels[0].classes if self.kind == "binary" else []
         latent_size = getattr(settings, "latent_size", None)
         self.network = trainable_network(settings.network, task.shape, len(self.names), task.fresh, latent_size)
+        self.register_buffer("label_index", torch.tensor(self.columns), persistent=False)
         # A regressor learns standardised values.
         self.register_buffer("centre", torch.zeros(len(self.names)))
         self.register_buffer("spread", torch.ones(len(self.names)))
@@ -60,7 +62,7 @@ class Supervised(Method):
         return np.mean([balance(np.nan_to_num(values, nan=-1).astype(int)) for values in labels.T], 0)
 
     def prepare(self, batch: Batch) -> Tensors:
-        return {"x": self.pixels(batch), "labels": batch.labels[:, self.columns]}
+        return {"x": self.pixels(batch), "labels": batch.labels[:, self.label_index]}
 
     def weights(self, progress: float) -> dict[str, float]:
         return {"prediction": 1.0}

@@ -120,7 +120,7 @@ class InImageSpace(Conditional):
             self.network = thesis.ResidualCodec(autoencoder.freeze() if frozen else autoencoder, self.conditions)
         self.loss_weights["perceptual"], self.few = settings.perceptual_weight, slice(settings.perceptual_images)
         if settings.perceptual_weight and task.fresh:
-            self.perceptual = perceptual_loss(settings.lpips_weights, task.shape)
+            self.perceptual = perceptual_loss(settings.lpips_weights, task)
 
     @property
     def autoencoder(self) -> thesis.Codec | None:

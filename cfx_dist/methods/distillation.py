@@ -6,11 +6,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from cfx_dist.config.methods import DistillationSettings
-from cfx_dist.data.augment import blur
+from cfx_dist.data.augment import blur, to_float
 from cfx_dist.data.loaders import Batch
 from cfx_dist.methods.base import Method, Survey, Task, Tensors
 from cfx_dist.methods.targets import sampling_weights
-from cfx_dist.nets.classifiers import build_network
+from cfx_dist.nets.classifiers import Preprocess, build_network
 
 LIMIT = 6.0
 BLUR_PER_PIXEL_OF_WIDTH = 1 / 64
@@ -30,19 +30,23 @@ class Distillation(Method):
         self.classifier, self.role = task.classifier, settings.role
         width = len(task.classifier.outputs.names)
         designs = settings.networks if len(task.shape) == 3 else ["mlp"] * len(settings.networks)
-        self.networks = nn.ModuleDict(
-            {
-                name: build_network(design, task.shape, width)
-                for name, design in zip(settings.networks, designs, strict=True)
-            }
-        )
+        shape, self.shrink = list(task.shape), Preprocess()
+        if len(shape) == 3 and 0 < settings.side < max(shape[:2]):
+            shape[:2] = (max(round(side * settings.side / max(task.shape[:2])), 1) for side in task.shape[:2])
+            self.shrink.size = tuple(shape[:2])
+        self.networks = nn.ModuleDict()
+        for name, design in zip(settings.networks, designs, strict=True):
+            self.networks[name] = network = build_network(design, shape, width)
+            if self.shrink.size:
+                self.networks[name] = nn.Sequential(self.shrink, network)
 
     def start(self, survey: Survey) -> np.ndarray:
         self.answers = survey.log_odds.clamp(-LIMIT, LIMIT)
         return sampling_weights(self.classifier.outputs, survey.log_odds)
 
     def prepare(self, batch: Batch) -> Tensors:
-        x, answers = self.pixels(batch), self.answers[batch.rows]
+        x, answers = to_float(batch.images), self.answers[batch.rows]
+        x = self.augmented(self.shrink(x) if self.shrink.size else x)
         share, softness, noise = torch.rand(3, len(x), device=x.device)
         each = (-1, *[1] * (x.ndim - 1))
         x = torch.lerp(x, x.roll(1, 0), share.view(each))

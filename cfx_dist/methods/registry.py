@@ -1,6 +1,7 @@
 """Every method, by the name that a recipe gives as `method`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -40,4 +41,6 @@ METHODS: dict[str, Callable[[Any, Task], Method]] = {
 def build_method(settings: RunSettings, task: Task, device: torch.device) -> Method:
     """The method with its first weights, which depend on the seed alone."""
     torch.manual_seed(settings.seed)
-    return METHODS[settings.method](settings, task).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return METHODS[settings.method](settings, replace(task, device=device)).to(
+        device, memory_format=torch.channels_last
+    )  # type: ignore[call-overload]

@@ -8,15 +8,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cfx_dist.config.methods import ResidualSettings
+from cfx_dist.data.augment import to_float
 from cfx_dist.data.loaders import Batch
 from cfx_dist.methods.autoencoder import ReconstructionLosses, build_autoencoder
-from cfx_dist.methods.base import Generator, Task, Tensors
+from cfx_dist.methods.base import Generator, Survey, Task, Tensors
 from cfx_dist.methods.targets import MOST_LIMIT, pick
+from cfx_dist.nets.detail import Detail
 from cfx_dist.nets.trunk import Trunk
 
 PRIOR_DRAWS = 4
@@ -26,10 +29,27 @@ CELL_GAIN = 40  # lets a cell cross that range in about 200 steps
 NO_LIMIT = 1e9  # finite, as everything in a checkpoint must be
 GATE_SLACK_WEIGHT = 0.01
 PROBABILITY_WEIGHT = 3  # within consistency, beside the log-odds
+OUTRIGHT_CHANGE = 0.4  # of brightness, at which an image's own detail is wiped
+OUTRIGHT_CHANGE_WITH_DETAIL = 0.7  # wiping smears a large image, and the detail bands can fade an outline themselves
+FREE_HEADROOM = 0.6  # of a pixel's way to black or white
+REDRAWN = ("consistency", "drift", "edit", "gate_energy", "clipping")  # the losses that need a counterfactual
 
 
 def ramp(progress: float, start: float, end: float) -> float:
     return min(max((progress - start) / (end - start), 0.0), 1.0)
+
+
+def headroom(x: Tensor, edit: Tensor) -> Tensor:
+    """How far each pixel can go in the direction of its edit, to one grey level short of black or white."""
+    return (torch.where(edit > 0, 1 - x, x) - 1 / 255).clamp(min=0)
+
+
+def rolled_off(x: Tensor, edit: Tensor) -> Tensor:
+    """`edit`, bent so that pixels approach black and white without reaching them, as on the shoulder of a film."""
+    room = headroom(x, edit)
+    over = (edit.abs() - FREE_HEADROOM * room).clamp(min=0)
+    rest = (1 - FREE_HEADROOM) * room
+    return edit - edit.sign() * (over - rest * (over / (rest + 1e-6)).tanh())
 
 
 class CellBias(nn.Module):
@@ -59,12 +79,16 @@ class Residual(Generator):
         self.settings, joint = settings, settings.method == "joint"
         self.autoencoder = build_autoencoder(settings, task).requires_grad_(joint)
         self.reconstruction = ReconstructionLosses(self.autoencoder, settings, task) if joint else None
-        latent, explained = self.autoencoder.latent_shape, len(self.targets.explained)
+        self.detail = Detail(settings.detail_bands or 0, self.autoencoder.stride)
+        channels, rows, columns = self.autoencoder.latent_shape
+        latent, explained = (channels + self.detail.bands, rows, columns), len(self.targets.explained)
         size = settings.trunk_width, settings.trunk_blocks
         self.prior = Trunk(latent, 3 + 2 * explained, latent[0], *size)
         self.residual = Trunk(latent, 5 * explained, explained * latent[0] + 1, *size)
         self.cells = CellBias(*latent[1:])  # last: checkpoints number the weights, and format 1 lacks this one
+        self.clipping_limit = 1.0 if settings.clipping_limit is None else settings.clipping_limit
         limit = NO_LIMIT if self.classifier.outputs.kind == "regression" else MOST_LIMIT
+        self.margin = limit if limit == NO_LIMIT else settings.consistency_margin or limit
         self.register_buffer("limit", torch.tensor(limit))
         self.register_buffer("mean", torch.zeros(latent))
         self.register_buffer("spread", torch.ones(()))
@@ -79,14 +103,29 @@ class Residual(Generator):
     def matrices(self) -> list[nn.Parameter]:
         return self.autoencoder.kernels()
 
+    def start(self, survey: Survey) -> np.ndarray:
+        self.log_odds = survey.log_odds
+        return super().start(survey)
+
     def prepare(self, batch: Batch) -> Tensors:
-        inputs = super().prepare(batch)
-        count, latent, device = len(batch.images), self.autoencoder.latent_shape, batch.images.device
+        if self.training and self.settings.consistency_share != 1:
+            # The survey has the log-odds of the images that are redrawn, as long as those are not warped.
+            x, t0, redrawn = to_float(batch.images), self.log_odds[batch.rows], self._redrawn(len(batch.images))
+            t1, output = self.targets.draw(t0)
+            x = torch.cat([x[:redrawn], self.augmented(x[redrawn:])]) if redrawn < len(x) else x
+            inputs = {"x": x, "t0": t0, "t1": t1, "output": output}
+        else:
+            inputs = super().prepare(batch)
+        count, device = len(batch.images), batch.images.device
         return inputs | {
-            "latent_noise": torch.randn(count, *latent, device=device),
-            "prior_noise": torch.randn(count, PRIOR_DRAWS, *latent, device=device),
+            "latent_noise": torch.randn(count, *self.autoencoder.latent_shape, device=device),
+            "prior_noise": torch.randn(count, PRIOR_DRAWS, *self.mean.shape, device=device),
             "time": torch.rand(count, PRIOR_DRAWS, device=device),
         }
+
+    def _redrawn(self, count: int) -> int:
+        """How many images of a batch go through the classifier, which costs far more than the rest of a step."""
+        return math.ceil((self.settings.consistency_share or 1) * count)
 
     def weights(self, progress: float) -> dict[str, float]:
         # The classifier has no say until the edits are realistic, and area has no price until they flip it.
@@ -102,7 +141,11 @@ class Residual(Generator):
             "gate_energy": (settings.energy_weight or 0) * pruning,
             "gate_slack": GATE_SLACK_WEIGHT,
             "edit": (settings.edit_weight or 0) * pruning,
+            "clipping": (settings.clipping_weight or 0) * steering,
         }
+
+    def computed(self, wanted: tuple[str, ...]) -> tuple[str, ...]:
+        return REDRAWN if set(wanted) & set(REDRAWN) else ()
 
     def forward(self, inputs: Tensors, wanted: tuple[str, ...]) -> Tensors:
         x, t0, t1, output = inputs["x"], inputs["t0"], inputs["t1"], inputs["output"]
@@ -110,7 +153,7 @@ class Residual(Generator):
         losses = self.reconstruction(z, inputs) if self.reconstruction else {}
 
         # Nothing else may reach the autoencoder: trained for consistency, a decoder learns adversarial strokes.
-        z = z.detach()
+        z, bands = self._with_contrast(x, z.detach())
         self.batch_moments.copy_(torch.stack([z.mean(0), z.square().mean(0)]))
         u = (z - self.mean) / self.spread
         move, gate = self._move(u, t0, t1)
@@ -118,16 +161,30 @@ class Residual(Generator):
         losses["follow"] = F.mse_loss(move, self._transport(u, self._limited(t0), self._limited(t1)))
         losses["gate_area"] = gate.sigmoid().mean()
         losses["gate_slack"] = (gate - gate.clamp(*GATE_RANGE)).square().mean()
-        if any(name in wanted for name in ("consistency", "drift", "edit", "gate_energy")):
-            opening, change = self._render(x, z, move, gate)
+        if any(name in wanted for name in REDRAWN):
+            few = slice(self._redrawn(len(x)))
+            x, t0, t1, output = x[few], t0[few], t1[few], output[few]
+            opening, change = self._render(x, z[few], [band[few] for band in bands], move[few], gate[few])
             edit = opening * change
-            t = self.classifier((x + edit).clamp(0, 1))
+            t = self.classifier((x + self._unclipped(x, edit)).clamp(0, 1))
             # A bright sticker is small in area, so area alone would let it through for the slightest reaction.
             losses["gate_energy"] = (opening * change.detach()).square().mean()
             losses["edit"] = edit.abs().mean()
             losses["consistency"] = self._miss(pick(t, output), pick(t1, output)).mean()
             losses["drift"] = (self._miss(t, t0) * ~self.targets.chosen(output)).sum(1).mean() / max(t.shape[1] - 1, 1)
+            if self.settings.clipping_weight:
+                losses["clipping"] = (edit.abs() - FREE_HEADROOM * headroom(x, edit)).clamp(min=0).mean()
         return losses
+
+    def _with_contrast(self, x: Tensor, z: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Latents `z` with a channel for each band's contrast, which the prior then models too, and the bands."""
+        if not self.detail.bands:
+            return z, []
+        bands = self.detail.split(x)
+        return torch.cat([z, self.detail.contrast(bands)], 1), bands
+
+    def _unclipped(self, x: Tensor, edit: Tensor) -> Tensor:
+        return rolled_off(x, edit) if self.settings.clipping_weight else edit
 
     def _limited(self, t: Tensor) -> Tensor:
         """How far past sure an image lies goes with its contrast or exposure, which an edit would then copy."""
@@ -138,8 +195,8 @@ class Residual(Generator):
         return torch.where(self._limited(t) == goal, goal, t)
 
     def _miss(self, t: Tensor, goal: Tensor) -> Tensor:
-        goal = self._limited(goal)
-        t = self._met(t, goal)
+        goal = self._limited(goal).clamp(-self.margin, self.margin)
+        t = torch.where(self._limited(t).clamp(-self.margin, self.margin) == goal, goal, t)
         return (
             F.huber_loss(t, goal, reduction="none") / self.targets.scale
             + PROBABILITY_WEIGHT * (t.sigmoid() - goal.sigmoid()).square()
@@ -153,9 +210,9 @@ class Residual(Generator):
         self.spread.lerp_(variance.clamp(min=0.05**2).sqrt(), rate)
 
     def edit(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> Tensor:
-        z = self.autoencoder.encode(x)
-        opening, change = self._render(x, z, *self._move((z - self.mean) / self.spread, t0, t1))
-        return opening * change
+        z, bands = self._with_contrast(x, self.autoencoder.encode(x))
+        opening, change = self._render(x, z, bands, *self._move((z - self.mean) / self.spread, t0, t1))
+        return self._unclipped(x, opening * change)
 
     def reconstruct(self, x: Tensor) -> Tensor:
         return self.autoencoder(x)
@@ -168,10 +225,13 @@ class Residual(Generator):
         heads = out[:, 1:].unflatten(1, (asked.shape[1], -1))
         return (heads * (asked / self.targets.scale)[:, :, None, None, None]).sum(1), self.cells(out[:, :1])
 
-    def _render(self, x: Tensor, z: Tensor, move: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
+    def _render(self, x: Tensor, z: Tensor, bands: list[Tensor], move: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
         """The gate and the ungated edit, at the size of the image."""
         opening = self.autoencoder.enlarge(gate.sigmoid(), self.autoencoder.stride)
-        return opening, self.autoencoder.redraw(x, z, z + self.spread * move)
+        move, drawn = self.spread * move, self.autoencoder.latent_shape[0]
+        outright = OUTRIGHT_CHANGE_WITH_DETAIL if bands else OUTRIGHT_CHANGE
+        change = self.autoencoder.redraw(x, z[:, :drawn], z[:, :drawn] + move[:, :drawn], outright)
+        return opening, change + self.detail.rescale(bands, move[:, drawn:]) if bands else change
 
     def _velocity(self, u: Tensor, time: Tensor, features: Tensor) -> Tensor:
         angle = 2 * math.pi * time

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-OUTRIGHT_CHANGE = 0.4
-
 
 def conv3(inputs: int, outputs: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1)
@@ -65,17 +63,17 @@ class Autoencoder(nn.Module):
     def decode(self, z: Tensor) -> Tensor:
         return self.enlarge(self.decoder(z), self.stem) / 4 + 0.5
 
-    def redraw(self, x: Tensor, z: Tensor, moved: Tensor) -> Tensor:
+    def redraw(self, x: Tensor, z: Tensor, moved: Tensor, outright: float) -> Tensor:
         """What to add to images `x` when their latents `z` move. The decoder's weights get no gradient from it.
 
         It is `decode(moved) - decode(z)`, so `x` keeps the detail that the decoder cannot draw. Only where the picture
-        changes outright is that detail wiped, since it would remain as the outline of what was there.
+        changes by about `outright` is that detail wiped, since it would remain as the outline of what was there.
         """
         weights = {name: weight.detach() for name, weight in self.decoder.named_parameters()}
         before, after = (torch.func.functional_call(self.decoder, weights, (at,)).float() / 4 for at in (z, moved))
         change = after - before
         nearby = F.max_pool2d(change.abs().amax(1, keepdim=True), 3, 1, 1)
-        wiped = self.enlarge((nearby / OUTRIGHT_CHANGE).square().tanh(), self.stem)
+        wiped = self.enlarge((nearby / outright).square().tanh(), self.stem)
         return self.enlarge(change, self.stem) - wiped * (x - 0.5 - self.enlarge(before, self.stem))
 
     def enlarge(self, grid: Tensor, factor: int) -> Tensor:

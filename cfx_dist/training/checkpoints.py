@@ -22,6 +22,10 @@ class Checkpoints:
         for old in self._newest_first()[KEPT:]:
             old.delete()
 
+    def newest_step(self) -> int:
+        """By the files' names, without reading one. It is 0 if there is none."""
+        return next((int(file.name.removeprefix("step-").partition(".")[0]) for file in self._newest_first()), 0)
+
     def latest(self) -> tuple[Tensors, dict[str, Any]] | None:
         for file in self._newest_first():
             try:

@@ -10,12 +10,13 @@ from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.data.augment import to_float
 from cfx_dist.data.loaders import Loader
 from cfx_dist.errors import UserError
-from cfx_dist.evaluation.evidence import Evidence, subjects
+from cfx_dist.evaluation.evidence import FULL_SAMPLES, REDUCED_SAMPLES, Evidence, SampleSizes, subjects
 from cfx_dist.evaluation.perception import Perception
 from cfx_dist.evaluation.published import slides_scores, thesis_scores
 from cfx_dist.evaluation.scores import Scores, flip_scores, full_scores, summarise
 from cfx_dist.evaluation.verdict import Circumstances
 from cfx_dist.inference.engine import side
+from cfx_dist.inference.graph import on_images
 from cfx_dist.inference.searching import engine_for
 from cfx_dist.methods.base import Generator
 from cfx_dist.methods.targets import sampling_weights
@@ -25,6 +26,12 @@ from cfx_dist.training.workbench import PASS_BATCH, Workbench
 CANDIDATES_PER_IMAGE = 10
 MLP_MUST_AGREE = 0.85
 MOST_READ = 10_000
+AGREEMENT_IMAGES = 1000
+TWINS = ["plain-cnn", "mlp"]
+
+
+def sample_sizes(bench: Workbench) -> SampleSizes:
+    return REDUCED_SAMPLES if bench.settings.reduced(bench.loader("train").split.facts) else FULL_SAMPLES
 
 
 class Examiner:
@@ -42,7 +49,7 @@ class Examiner:
     def _chosen(self, loader: Loader, most: int) -> np.ndarray:
         """The images whose answer is an explained one. When there are too many, the rarer answers keep theirs."""
         rows = np.arange(min(len(loader.split), CANDIDATES_PER_IMAGE * most))
-        if len(rows):
+        if len(rows) > most or (len(rows) and self.classifier.outputs.kind == "softmax"):
             with torch.no_grad():
                 answers = [self.classifier(to_float(batch.images)) for batch in loader.read(rows, PASS_BATCH)]
             weights = sampling_weights(self.classifier.outputs, torch.cat(answers))
@@ -56,29 +63,33 @@ class Examiner:
     def twins(self) -> dict[str, nn.Module]:
         """A CNN and an MLP. Where the MLP cannot see what the classifier sees, a second CNN takes its place."""
         seed = self.twin_seed
-        twins: dict[str, nn.Module] = dict(self.bench.distil("twins", "twins", ["plain-cnn", "mlp"], seed).items())
+        twins: dict[str, nn.Module] = dict(self.bench.distil("twins", "twins", TWINS, seed).items())
         if (agreement := self._agreement(twins["mlp"])) < MLP_MUST_AGREE and self.images.ndim == 4:
             second = self.bench.distil("second-twin", "twins", ["pooling-cnn"], seed + 1)["pooling-cnn"]
             if self._agreement(second) > agreement:
                 return {"plain-cnn": twins["plain-cnn"], "pooling-cnn": second}
         return twins
 
+    @cached_property
+    def _validation(self) -> tuple[np.ndarray, np.ndarray]:
+        """Real validation images, and the classifier's log-odds for them."""
+        images = self._chosen(self.bench.loader("val"), AGREEMENT_IMAGES)
+        return images, on_images(self.classifier, images, self.bench.world.device)
+
     def _agreement(self, twin: nn.Module) -> float:
         """On real validation images, on the side where it is lowest."""
-        x = to_float(torch.from_numpy(self._chosen(self.bench.loader("val"), 1000))).to(self.bench.world.device)
-        with torch.no_grad():
-            both = [
-                torch.cat([net(part) for part in x.split(PASS_BATCH)]).cpu().numpy() for net in (self.classifier, twin)
-            ]
+        images, log_odds = self._validation
+        both = log_odds, on_images(twin, images, self.bench.world.device)
         rates, outputs = [], self.classifier.outputs
         for subject in subjects(outputs):
-            truth, guess = (side(outputs, log_odds, np.full(len(x), subject)) for log_odds in both)
+            truth, guess = (side(outputs, each, np.full(len(images), subject)) for each in both)
             rates += [(guess[truth == answer] == answer).mean() for answer in np.unique(truth)]
         return float(min(rates))
 
     def evidence(self, generator: Generator) -> list[Evidence]:
         engine = engine_for(generator)
-        return [Evidence(engine, self.twins, self.images, subject) for subject in subjects(engine.outputs)]
+        samples = sample_sizes(self.bench)
+        return [Evidence(engine, self.twins, self.images, subject, samples) for subject in subjects(engine.outputs)]
 
     def quick_scores(self, generator: Generator) -> Scores:
         """Flips alone, of the output that did worst."""

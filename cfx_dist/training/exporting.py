@@ -2,6 +2,7 @@
 
 from cfx_dist import console
 from cfx_dist.classifiers.forms import anchored
+from cfx_dist.classifiers.loading import stated_preprocessing
 from cfx_dist.config.classifier import FROM_PYTHON, Outputs
 from cfx_dist.config.run import GeneratorSettings
 from cfx_dist.config.slides import SearchSettings
@@ -34,7 +35,7 @@ def open_generator(
     if copied and not (run / CLASSIFIER_COPY).exists():
         raise UserError(f"The classifier of {run} was a Python function. Name it with --classifier module:function.")
     source = settings.classifier.but(path=str(run / CLASSIFIER_COPY) if copied else path)
-    bench = Workbench(settings.but(data=data or settings.data, classifier=source), world)
+    bench = Workbench(settings.but(data=data or settings.data, classifier=source, cache_gb=0), world)
     bench.outputs = Outputs.model_validate(header["outputs"])
     if list(bench.loader("train").split.shape) != header["shape"]:
         raise UserError(f"{bench.settings.data} is not packed as {header['shape']}, the shape that {run} takes.")
@@ -69,17 +70,17 @@ def export_run(bench: Workbench, generator: Generator, scores: Scores, precision
 def _card(bench: Workbench, generator: Generator, scores: Scores) -> Card:
     assert isinstance(bench.settings, GeneratorSettings)
     held_out, source = bench.loader("test"), bench.settings.classifier
-    stated = generator.classifier.network.hints | source.model_dump(exclude_none=True)
     return Card(
         method=bench.settings.method,
         shape=held_out.split.manifest.shape,
         fit=held_out.split.manifest.fit,
         outputs=generator.classifier.outputs,
         typical_log_odds=generator.targets.typical.tolist(),
-        preprocessing={key: stated[key] for key in ("pixel_range", "mean", "std", "size", "channels") if key in stated},
+        preprocessing=stated_preprocessing(source, generator.classifier.network),
         classifier_inside=not generator.searches,
         classifier_returns=source.returns,
         scores=scores,
+        clipping_limit=generator.clipping_limit,
     )
 
 

@@ -18,7 +18,7 @@ from cfx_dist.methods.base import Method, Survey, Tensors
 from cfx_dist.storage import Location
 from cfx_dist.training.checkpoints import Checkpoints
 from cfx_dist.training.tracking import Record, Tracker
-from cfx_dist.training.updater import Updater
+from cfx_dist.training.updater import Updater, tuned_convolutions
 from cfx_dist.training.world import World
 
 VALIDATION_IMAGES = 2048
@@ -81,7 +81,7 @@ class Loop:
         if not self.finished and self.progress.step < last:
             if self.progress.step:
                 console.say(f"Resuming from step {self.progress.step}.")
-            with ExitStack() as cleanup:
+            with ExitStack() as cleanup, tuned_convolutions():
                 if self.folder and self.world.leads:
                     self.tracker = Tracker(self.folder, self.progress.step)
                     cleanup.callback(self.tracker.close)
@@ -112,7 +112,7 @@ class Loop:
                     sums[name], counts[name] = sums.get(name, 0) + loss, counts.get(name, 0) + 1
             progress.step += count
 
-            # The only place where the host waits for the device, and where the ranks agree on what happens next.
+            # The host waits for the device here, and the ranks agree on what happens next.
             overdue = time.monotonic() - saved_at >= self.settings.checkpoint_seconds
             due = torch.full((), float(overdue), device=self.world.device)
             *totals, any_due = self.world.average(torch.stack([*sums.values(), due])).tolist()

@@ -1,6 +1,7 @@
 """Everything that can be checked about a run before any worker starts."""
 
 import hashlib
+from collections.abc import Callable
 
 import numpy as np
 
@@ -35,7 +36,9 @@ def anchor(settings: RunSettings) -> RunSettings:
     return settings.parse(values)
 
 
-def inspect(settings: RunSettings, given: Given | None = None) -> tuple[RunSettings, dict[str, str]]:
+def inspect(
+    settings: RunSettings, given: Given | None = None, classifier_checked: bool = False
+) -> tuple[RunSettings, dict[str, str]]:
     """Check the data, the classifier and the networks on the CPU. Also returns the inputs' fingerprints."""
     settings = anchor(settings)
     for name in SPLITS:
@@ -55,18 +58,24 @@ def inspect(settings: RunSettings, given: Given | None = None) -> tuple[RunSetti
     if named:
         load_autoencoder(method.get_submodule("autoencoder"), Location.of(named))
     if isinstance(settings, GeneratorSettings) and bench.classifier:
-        batches = bench.loader("train").read(np.arange(min(len(train), MOST_CHECKED)), 64)
-        check_classifier(bench.classifier, settings.classifier, train.manifest, batches)
+        if not classifier_checked:
+            batches = bench.loader("train").read(np.arange(min(len(train), MOST_CHECKED)), 64)
+            check_classifier(bench.classifier, settings.classifier, train.manifest, batches)
         fingerprints["classifier"] = bench.classifier.network.fingerprint
     else:
         method.start(Survey(train.labels))
     return settings, fingerprints
 
 
-def prepare(settings: RunSettings, given: Given | None = None) -> RunSettings:
+def prepare(
+    settings: RunSettings,
+    given: Given | None = None,
+    gpus: Callable[[], float] = lambda: 0,
+    classifier_checked: bool = False,
+) -> RunSettings:
     """Check a run and claim its folder. Returns its resolved settings."""
-    settings, fingerprints = inspect(settings, given)
-    return claim(settings, Split.open(settings.data, "train").facts, fingerprints)
+    settings, fingerprints = inspect(settings, given, classifier_checked)
+    return claim(settings, Split.open(settings.data, "train").facts, fingerprints, gpus)
 
 
 def _with_shape_of(autoencoder: Location, settings: RunSettings, train: Split) -> RunSettings:

@@ -1,6 +1,5 @@
 """A run from its first step to its report, on one worker or on each of several. Needs no Ray."""
 
-import hashlib
 import json
 
 import numpy as np
@@ -16,11 +15,12 @@ from cfx_dist.evaluation.report import write_report
 from cfx_dist.evaluation.scores import FORMAT_VERSION, Scores
 from cfx_dist.methods.base import Generator, Method
 from cfx_dist.storage import Location
+from cfx_dist.training.estimate import estimate
 from cfx_dist.training.examiner import Examiner
 from cfx_dist.training.exporting import CLASSIFIER_COPY, publish
 from cfx_dist.training.folders import SCORES, stored_scores
 from cfx_dist.training.preflight import prepare
-from cfx_dist.training.stages import as_latents, images_of, load_autoencoder
+from cfx_dist.training.stages import as_latents, autoencoder_settings, images_of, load_autoencoder
 from cfx_dist.training.tracking import read_history
 from cfx_dist.training.workbench import PASS_BATCH, Workbench
 from cfx_dist.training.world import World
@@ -48,15 +48,11 @@ def train(bench: Workbench, until: float = 1.0) -> Method:
 
 def pretrained_autoencoder(bench: Workbench) -> Location:
     """The run that `autoencoder` names, or else one that is trained now and kept among the shared results."""
-    stage = bench.settings.first_stage()
-    assert stage is not None
     if named := getattr(bench.settings, "autoencoder", None):
         return Location.of(named)
-    values = bench.settings.model_dump(include=set(stage.model_fields) - {"method"})
-    lasting = {key: value for key, value in values.items() if key not in RunSettings.OPERATIONAL}
-    folder = bench.shared / f"autoencoder-{hashlib.sha256(json.dumps(lasting).encode()).hexdigest()[:8]}"
+    settings = autoencoder_settings(bench)
+    folder = Location.of(settings.out)
     if not bench.has(folder / MODEL):
-        settings = stage.parse(values | {"out": str(folder)})
         method = bench.build(settings)
         bench.loop(method, settings, folder, "Training the autoencoder").run()
         with bench.world.together():
@@ -107,14 +103,34 @@ def _keep_classifier(bench: Workbench, generator: Generator) -> None:
 
 def execute(settings: RunSettings, given: Given | None, world: World) -> Scores | None:
     """A prepared run. The leading worker returns its scores."""
-    bench = Workbench(settings, world, given)
+    bench = _begin(settings, given, world)
     method = train(bench)
     return finish(bench, method) if world.leads else None
 
 
+def execute_training(settings: RunSettings, given: Given | None, world: World) -> None:
+    """The part of `execute` that several workers share."""
+    train(_begin(settings, given, world))
+
+
+def execute_scoring(settings: RunSettings, given: Given | None, world: World) -> Scores:
+    """The rest of it, on one worker, from the last checkpoint."""
+    bench = Workbench(settings, world, given)
+    return finish(bench, train(bench))
+
+
+def _begin(settings: RunSettings, given: Given | None, world: World) -> Workbench:
+    bench = Workbench(settings, world, given)
+    with world.together():
+        expected = estimate(bench)  # on every worker at once, since they will share their machines in training too
+    console.say(str(expected))
+    return bench
+
+
 def run_here(settings: RunSettings, given: Given | None = None, world: World | None = None) -> Scores:
     """Check, train and finish a run in this process, as one worker."""
-    settings = prepare(settings, given)
-    scores = stored_scores(Location.of(settings.out)) or execute(settings, given, world or World.single())
+    here = world or World.single(settings.gpus_per_worker)
+    settings = prepare(settings, given, lambda: here.on_gpu)
+    scores = stored_scores(Location.of(settings.out)) or execute(settings, given, here)
     assert scores is not None
     return scores

@@ -1,6 +1,8 @@
 """Autoencoders that one run trains and another one uses, and the latents that they give."""
 
 import copy
+import hashlib
+import json
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cfx_dist.config.recipes import build_settings
-from cfx_dist.config.run import GeneratorSettings
+from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.data.augment import to_float
 from cfx_dist.data.loaders import Loader
 from cfx_dist.data.loaders.cache import CacheReader
@@ -18,6 +20,17 @@ from cfx_dist.methods.base import Method, Task
 from cfx_dist.methods.registry import build_method
 from cfx_dist.storage import Location
 from cfx_dist.training.workbench import PASS_BATCH, Workbench
+
+
+def autoencoder_settings(bench: Workbench) -> RunSettings:
+    """Those of the autoencoder that a run trains first. Its folder is named after the ones that decide its weights."""
+    stage = bench.settings.first_stage()
+    assert stage is not None
+    values = bench.settings.model_dump(include=set(stage.model_fields) - {"method"})
+    # `effort` only chooses other settings' defaults, and stored runs name the folder without it.
+    lasting = {key: value for key, value in values.items() if key not in RunSettings.OPERATIONAL | {"effort"}}
+    name = f"autoencoder-{hashlib.sha256(json.dumps(lasting).encode()).hexdigest()[:8]}"
+    return stage.parse(values | {"out": str(bench.shared / name)})
 
 
 def load_autoencoder(into: nn.Module, run: Location) -> None:

@@ -17,11 +17,14 @@ Record = dict[str, float]
 
 class Tracker:
     def __init__(self, run: Location, first_step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
         self.run = run
         self.scratch = tempfile.TemporaryDirectory(prefix="cfx-events-")
-        self.writer = SummaryWriter(self.scratch.name, purge_step=first_step + 1 if first_step else None)
+        self._start_file(purge_step=first_step + 1 if first_step else None)
+
+    def _start_file(self, purge_step: int | None = None) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.writer = SummaryWriter(self.scratch.name, purge_step=purge_step)
 
     def log(self, record: Record) -> None:
         for name, value in record.items():
@@ -35,10 +38,13 @@ class Tracker:
             self.writer.add_image("samples", sheet.float().clamp(0, 1).cpu(), step)
 
     def publish(self, history: Sequence[Record]) -> None:
-        self.writer.flush()
+        """Each call sends a file of its own, so that the workers never wait for earlier pictures to be sent again."""
+        self.writer.close()
         (self.run / METRICS).write("".join(json.dumps(record) + "\n" for record in history))
         for events in Path(self.scratch.name).iterdir():
             (self.run / "tensorboard" / events.name).write(events.read_bytes())
+            events.unlink()
+        self._start_file()
 
     def close(self) -> None:
         self.writer.close()

@@ -5,15 +5,17 @@ import csv
 import hashlib
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from cfx_dist import console
 from cfx_dist.classifiers.forms import anchored
 from cfx_dist.config.commands import Dimension, SweepSettings
 from cfx_dist.config.recipes import build_settings, flatten, to_yaml
-from cfx_dist.config.run import RunSettings
+from cfx_dist.config.run import SMALL_SIDE, RunSettings
 from cfx_dist.data.split import Split
 from cfx_dist.errors import UserError
 from cfx_dist.evaluation.figures import sweep_plot
@@ -22,7 +24,7 @@ from cfx_dist.inference.batch import as_text
 from cfx_dist.methods.base import Generator, Method
 from cfx_dist.storage import Location
 from cfx_dist.training.examiner import Examiner
-from cfx_dist.training.folders import FORMAT_VERSION
+from cfx_dist.training.folders import FORMAT_VERSION, added_since
 from cfx_dist.training.preflight import inspect, prepare
 from cfx_dist.training.run import finish, measure, pretrained_autoencoder, train
 from cfx_dist.training.workbench import Workbench
@@ -32,6 +34,7 @@ RUNGS = (45, 68, 100)
 """Percent of the steps at which trials are compared. By the first, consistency has its full weight."""
 SWEEP_TWIN_SEED = 2000  # not the seed of a run's own twins, which score the winner
 _SHOWN = ("score", "confirmed_flip_rate", "flip_rate", "mean_edit")
+_FORMAT_1_WEIGHTS = {"gate_weight": 0.1, "edit_weight": 0.0}  # its defaults above 96 px, which a sweep did not store
 _PATHS = ("data", "classifier.path", "classifier.weights", "autoencoder")
 
 Trial = dict[str, Any]
@@ -53,7 +56,9 @@ class Sweep:
     options: SweepSettings
 
     @staticmethod
-    def claim(base: RunSettings, space: dict[str, Dimension], options: SweepSettings) -> "Sweep":
+    def claim(
+        base: RunSettings, space: dict[str, Dimension], options: SweepSettings, gpus: Callable[[], float]
+    ) -> "Sweep":
         """Check a sweep and take its folder. More trials, time or workers may be asked for later, and nothing else."""
         base, fingerprints = inspect(base)
         space = {
@@ -63,9 +68,16 @@ class Sweep:
         out = Location.of(base.out)
         file = out / "sweep.json"
         stored = file.read_json() if file.exists() else None
-        if base.batch_size is None:  # Its default follows the workers, and trials must stay comparable.
-            facts = Split.open(base.data, "train").facts
-            base = base.but(batch_size=stored["batch_size"] if stored else base.resolved(facts).batch_size)
+        # The defaults of these follow the hardware, and trials must stay comparable.
+        pinned, facts = ["effort", "batch_size"], Split.open(base.data, "train").facts
+        if stored and stored["format_version"] == 1:
+            added = added_since(stored)
+            if facts.side > SMALL_SIDE:
+                added |= {key: value for key, value in _FORMAT_1_WEIGHTS.items() if stored.get(key, "") is None}
+            pinned += added
+            stored |= added | {"format_version": FORMAT_VERSION}
+        values = stored or base.resolved(facts, on_gpu=gpus() > 0).model_dump()
+        base = base.but(**{key: values.get(key) for key in pinned if getattr(base, key, "") is None})
         wanted = {k: v for k, v in flatten(base.model_dump()).items() if k not in base.OPERATIONAL}
         wanted |= {"space": {key: dimension.model_dump() for key, dimension in space.items()}, **fingerprints}
         wanted |= {"edit_price": options.edit_price, "format_version": FORMAT_VERSION}
@@ -89,7 +101,9 @@ class Sweep:
         return build_settings(self.base.model_dump(), trial["values"], {"out": str(self.folder(trial["trial"]))})
 
     def prepared(self, trial: Trial) -> RunSettings:
-        return prepare(self.settings(trial))
+        """A trial holds its GPU by now, so it does not check again a classifier that `claim` has checked."""
+        varied = any(key.startswith(("data", "classifier")) for key in trial["values"])
+        return prepare(self.settings(trial), classifier_checked=not varied)
 
     def records(self) -> list[Trial]:
         return [self.recorded(number) for number in range(len((self.out / "records").files()))]
@@ -103,7 +117,9 @@ class Sweep:
     def _bench(self, settings: RunSettings, world: World) -> Workbench:
         """Trials share twins, unless the sweep varies what twins imitate or how long they train."""
         values = flatten(settings.model_dump())
-        decisive = [values[key] for key in sorted(self.space) if key.startswith(("data", "classifier", "twin_steps"))]
+        decisive = [
+            values[key] for key in sorted(self.space) if key.startswith(("data", "classifier", "twin_", "effort"))
+        ]
         name = hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:8]
         return Workbench(settings, world, shared=self.out / "shared" / name)
 
@@ -124,6 +140,7 @@ class Sweep:
 
     def run(self, settings: RunSettings, rungs: Sequence[int], world: World) -> Scores | None:
         """Train a trial. The leader emits its validation scores at each of `rungs`, and returns those at the end."""
+        torch.compiler.reset()  # A process is reused, and torch stops compiling a function after eight versions.
         bench = self._bench(settings, world)
         for percent in rungs:
             method = train(bench, percent / 100)

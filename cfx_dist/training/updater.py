@@ -1,9 +1,14 @@
-"""One update of a method's weights: mixed precision, DDP and clipping. Nothing here waits for the device."""
+"""One update of a method's weights: mixed precision, DDP and clipping.
+
+The host never waits for the device here, except once a step under fp16, to learn whether the gradients overflowed.
+"""
 
 import ctypes
+import inspect
 import math
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +17,13 @@ from torch.nn.parallel import DistributedDataParallel
 from cfx_dist.config.run import RunSettings
 from cfx_dist.data.tensors import under
 from cfx_dist.methods.base import Method, Tensors
+from cfx_dist.training.compiled import Compiled
 from cfx_dist.training.optimiser import Optimiser
-from cfx_dist.training.world import World, choose_precision
+from cfx_dist.training.world import World, autocast, choose_precision
 
 STEPS_THAT_REPAY_COMPILING = 5000
+_DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters
+_SYNC_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"  # older torch
 
 
 def _keep_freed_memory() -> None:
@@ -26,12 +34,22 @@ def _keep_freed_memory() -> None:
     libc.mallopt(mmap_threshold, 1 << 25)
 
 
+@contextmanager
+def tuned_convolutions() -> Iterator[None]:
+    """Let cuDNN search for the fastest kernels. It does so for each new batch size, which only training repays."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
 class Updater:
     def __init__(self, method: Method, settings: RunSettings, world: World) -> None:
         assert settings.steps and settings.learning_rate
         self.method, self.settings, self.world = method, settings, world
         self.steps, self.peak_rate = settings.steps, settings.learning_rate
-        self.on_gpu = world.device.type == "cuda"
+        self.on_gpu = world.on_gpu
         method.precision = choose_precision(settings.precision, world.device)
         self.parameters = [parameter for parameter in method.parameters() if parameter.requires_grad]
         self.optimiser = Optimiser(
@@ -39,17 +57,19 @@ class Updater:
         )
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=method.precision == torch.float16)
         self.losses: Callable[[Tensors, tuple[str, ...]], Tensors] = method
-        if self.on_gpu:
-            torch.backends.cudnn.benchmark = True
-        elif platform.libc_ver()[0] == "glibc":
+        if not self.on_gpu and platform.libc_ver()[0] == "glibc":
             _keep_freed_memory()
-        if settings.compile or (settings.compile is None and self.on_gpu and self.steps >= STEPS_THAT_REPAY_COMPILING):
-            self.losses = torch.compile(method, mode="reduce-overhead" if self.on_gpu else None, dynamic=False)
+        classifier = method.task.classifier
+        repays = self.on_gpu and self.steps >= STEPS_THAT_REPAY_COMPILING
+        if settings.compile or (
+            settings.compile is None and repays and (not classifier or classifier.network.compiles)
+        ):
+            self.losses = Compiled(method, self.on_gpu)
         if world.size > 1:
             assert isinstance(self.losses, nn.Module)
             # Batch normalisation is the only thing whose buffers the ranks do not keep equal themselves.
             shares = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in method.modules())
-            self.losses = DistributedDataParallel(self.losses, broadcast_buffers=shares)
+            self.losses = DistributedDataParallel(self.losses, **{_SYNC_BUFFERS: shares})  # type: ignore[arg-type]
 
     def rate(self, step: int) -> float:
         warm_up = min(100, max(1, self.steps // 20))
@@ -58,10 +78,10 @@ class Updater:
 
     def objective(self, losses: Callable[..., Tensors], inputs: Tensors, progress: float) -> tuple[Tensor, Tensors]:
         """The weighted total, and the losses that have a weight."""
-        weights, dtype = self.method.weights(progress), self.method.precision
+        weights = self.method.weights(progress)
         wanted = tuple(name for name, weight in weights.items() if weight)
-        with torch.autocast(self.world.device.type, dtype, enabled=dtype != torch.float32):
-            named = losses(inputs, wanted)
+        with autocast(self.world.device, self.method.precision):
+            named = losses(inputs, self.method.computed(wanted))
         # Losses of weight 0 stay in the sum, since DDP needs a gradient for every weight.
         total = torch.stack([weights[name] * loss for name, loss in named.items()]).sum()
         return total, {name: named[name].detach() for name in wanted}

@@ -15,14 +15,14 @@ from cfx_dist.config.classifier import Outputs
 from cfx_dist.config.methods import DistillationSettings
 from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.data.augment import to_float
-from cfx_dist.data.loaders import Loader
+from cfx_dist.data.loaders import Loader, default_cache_gb
 from cfx_dist.data.split import Split
 from cfx_dist.data.tensors import load_tensors, save_tensors
 from cfx_dist.methods.base import Method, Survey, Task
 from cfx_dist.methods.registry import build_method
 from cfx_dist.storage import Location
 from cfx_dist.training.loop import Loop
-from cfx_dist.training.world import World, choose_precision
+from cfx_dist.training.world import World, autocast, choose_precision
 
 PASS_BATCH = 128
 
@@ -44,8 +44,10 @@ class Workbench:
 
     def loader(self, split: str) -> Loader:
         if split not in self._loaders:
-            opened = Split.open(self.settings.data, split)
-            self._loaders[split] = Loader(opened, self.world.device, self.settings.loader, self.settings.cache_gb)
+            settings, device, allowed = self.settings, self.world.device, self.settings.cache_gb
+            allowed = default_cache_gb(device, settings.gpus_per_worker or 1) if allowed is None else allowed
+            left = allowed - sum(loader.cache_bytes for loader in self._loaders.values()) / 1e9
+            self._loaders[split] = Loader(Split.open(settings.data, split), device, settings.loader, left)
         return self._loaders[split]
 
     @cached_property
@@ -76,14 +78,20 @@ class Workbench:
             return Survey(train.split.labels, load_tensors(file)[0]["log_odds"].to(self.world.device))
         log_odds = torch.zeros(count, len(self.classifier.outputs.names), device=self.world.device)
         rows = np.array_split(np.arange(count), self.world.size)[self.world.rank]
-        with torch.no_grad():
-            for number, batch in enumerate(train.read(rows, PASS_BATCH), 1):
-                log_odds[batch.rows] = self.classifier(to_float(batch.images))
-                console.progress("Reading the classifier's answers", min(number * PASS_BATCH, len(rows)), len(rows))
+        for number, batch in enumerate(train.read(rows, PASS_BATCH), 1):
+            log_odds[batch.rows] = self.training_log_odds(batch.images)
+            console.progress("Reading the classifier's answers", min(number * PASS_BATCH, len(rows)), len(rows))
         log_odds = self.world.total(log_odds)
         check_answers(self.classifier, log_odds)
         self.store(file, {"log_odds": log_odds})
         return Survey(train.split.labels, log_odds)
+
+    @torch.no_grad()
+    def training_log_odds(self, images: torch.Tensor) -> torch.Tensor:
+        """The classifier's log-odds for 8-bit images, in the precision that it has in training."""
+        assert self.classifier is not None
+        with autocast(self.world.device, choose_precision(self.settings.precision, self.world.device)):
+            return self.classifier(to_float(images))
 
     def loop(self, method: Method, settings: RunSettings, folder: Location | None, title: str) -> Loop:
         return Loop(method, settings, self.world, self.loader("train"), self.loader("val"), self.survey, folder, title)
@@ -91,14 +99,18 @@ class Workbench:
     def build(self, settings: RunSettings, fresh: bool = True) -> Method:
         return build_method(settings, replace(self.task, fresh=fresh), self.world.device)
 
-    def distil(self, name: str, role: str, networks: list[str], seed: int, effort: int = 1) -> torch.nn.ModuleDict:
-        """Networks that imitate the classifier, trained now unless `shared` has them under `name`."""
+    def distillation(self, role: str, networks: list[str], seed: int = 0) -> DistillationSettings:
+        """A student trains twice as long as twins, and sees the images as the classifier does."""
         assert isinstance(self.settings, GeneratorSettings) and self.settings.twin_steps
+        steps, side = (2, 0) if role == "student" else (1, self.settings.twin_size or 0)
         common = self.settings.model_dump(include={"data", "out", "augment", "precision"})
-        own = {"role": role, "networks": networks, "seed": seed, "steps": effort * self.settings.twin_steps}
-        settings = DistillationSettings.parse(
-            common | own | {"batch_size": 64, "learning_rate": 2e-3, "compile": False}
-        )
+        own = {"role": role, "networks": networks, "seed": seed, "steps": steps * self.settings.twin_steps}
+        fixed = {"batch_size": 64, "learning_rate": 2e-3, "compile": False}
+        return DistillationSettings.parse(common | own | fixed | {"side": side})
+
+    def distil(self, name: str, role: str, networks: list[str], seed: int) -> torch.nn.ModuleDict:
+        """Networks that imitate the classifier, trained now unless `shared` has them under `name`."""
+        settings = self.distillation(role, networks, seed)
         method, file = self.build(settings), self.shared / f"{name}.safetensors"
         if self.has(file):
             method.load_state_dict(load_tensors(file)[0])
@@ -111,7 +123,7 @@ class Workbench:
     def supply_gradient(self) -> None:
         """Give a classifier that has no gradient a student's."""
         if self.classifier and not self.classifier.network.differentiable and self.classifier.student is None:
-            self.classifier.student = self.distil("student", "student", ["student"], seed=77, effort=2)["student"]
+            self.classifier.student = self.distil("student", "student", ["student"], seed=77)["student"]
 
     def has(self, file: Location) -> bool:
         """The same answer on every worker, so that all of them take the same path."""

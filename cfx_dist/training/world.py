@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, distributed
 
 from cfx_dist.errors import UserError
+from cfx_dist.gpu import ON_CPUS, torch_device
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,9 @@ class World:
     size: int = 1
 
     @staticmethod
-    def single() -> "World":
-        return World(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"))
+    def single(gpus: float | None = None) -> "World":
+        """One process, with as many `gpus` as were asked for or, if none were, with a GPU if it has one that works."""
+        return World(torch_device(None if gpus is None else gpus > 0, ON_CPUS))
 
     @staticmethod
     def on_cpu() -> "World":
@@ -27,6 +29,10 @@ class World:
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
 
     def alone(self) -> "World":
         """For work that this rank does without the others."""
@@ -53,6 +59,10 @@ class World:
             distributed.all_gather_object(problems, problems[self.rank])
         if problem := next(filter(None, problems), None):
             raise UserError(problem)
+
+
+def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, precision, enabled=precision != torch.float32)
 
 
 def choose_precision(wanted: str, device: torch.device) -> torch.dtype:

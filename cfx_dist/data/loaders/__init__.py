@@ -37,7 +37,8 @@ class Loader:
     def __init__(self, split: Split, device: torch.device, kind: str = "auto", cache_gb: float | None = None) -> None:
         self.split, self.device = split, device
         size = len(split) * math.prod(split.shape) * (1 if len(split.shape) == 3 else 4)
-        cached = size <= _cache_bytes(device, cache_gb)
+        cached = size <= 1e9 * (default_cache_gb(device) if cache_gb is None else cache_gb)
+        self.cache_bytes = size if cached else 0
         # DALI is the faster on a CPU too, but one pass to fill the cache does not repay its import.
         self.reader = _decoder(split, device, kind, prefer_dali=device.type == "cuda" or not cached)
         if size and cached:
@@ -45,13 +46,18 @@ class Loader:
         self.labels = torch.from_numpy(split.labels).to(device)
 
     def read(self, rows: np.ndarray, batch_size: int) -> Iterator[Batch]:
+        return self._batches(self.reader.read(rows, batch_size), rows, batch_size)
+
+    def _batches(self, decoded: Iterator[Tensor], rows: np.ndarray, batch_size: int) -> Iterator[Batch]:
         numbers = torch.from_numpy(rows).to(self.device).split(batch_size) if len(rows) else ()
-        for images, chosen in zip(self.reader.read(rows, batch_size), numbers, strict=True):
+        for images, chosen in zip(decoded, numbers, strict=True):
             yield Batch(images, self.labels[chosen], chosen)
 
     def first(self, count: int) -> Batch:
-        """Up to `count` rows as one batch. Shards are shuffled, so this is a fair sample."""
-        (batch,) = self.read(np.arange(min(count, len(self.split))), count)
+        """Up to `count` rows as one batch. Shards are shuffled, so this is a fair sample. It never fills the cache."""
+        rows = np.arange(min(count, len(self.split)))
+        read = self.reader.peek if isinstance(self.reader, CacheReader) else self.reader.read
+        (batch,) = self._batches(read(rows, len(rows)), rows, len(rows))
         return batch
 
     def endless(self, weights: np.ndarray, batch_size: int, seed: int, rank: int, step: int) -> Iterator[Batch]:
@@ -61,14 +67,19 @@ class Loader:
             yield from self.read(rows, batch_size)
 
 
-def _cache_bytes(device: torch.device, cache_gb: float | None) -> float:
-    if cache_gb is None and device.type == "cuda":
-        return GPU_CACHE_SHARE * torch.cuda.get_device_properties(device).total_memory
-    return 1e9 * (CPU_CACHE_GB if cache_gb is None else cache_gb)
+def default_cache_gb(device: torch.device, gpus: float = 1) -> float:
+    """`gpus` is the worker's share of its GPU."""
+    if device.type == "cuda":
+        return GPU_CACHE_SHARE * gpus * torch.cuda.get_device_properties(device).total_memory / 1e9
+    return CPU_CACHE_GB
+
+
+def dali_installed() -> bool:
+    return find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
 
 
 def _decoder(split: Split, device: torch.device, kind: str, prefer_dali: bool) -> Reader:
-    usable = len(split.shape) == 3 and find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
+    usable = len(split.shape) == 3 and dali_installed()
     if kind == "dali" and not usable:
         raise UserError("loader=dali needs Linux, the nvidia-dali package and image data. Use loader=webdataset.")
     if kind == "dali" or (kind == "auto" and usable and prefer_dali):

@@ -23,6 +23,10 @@ class CacheReader:
             held[number * FILL_BATCH : (number + 1) * FILL_BATCH] = batch
         return held
 
+    def peek(self, rows: np.ndarray, batch_size: int) -> Iterator[Tensor]:
+        """Like `read`, but decodes just `rows` while nothing is held."""
+        return (self.read if "images" in vars(self) else self.decode)(rows, batch_size)
+
     def read(self, rows: np.ndarray, batch_size: int) -> Iterator[Tensor]:
         numbers = torch.from_numpy(rows).to(self.device)
         for start in range(0, len(rows), batch_size):

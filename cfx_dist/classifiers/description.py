@@ -1,0 +1,76 @@
+"""How a classifier is read, and how its predictions compare with the packed labels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cfx_dist.config.classifier import Outputs
+from cfx_dist.data.manifest import Label, Manifest
+
+
+@dataclass(frozen=True)
+class Confusion:
+    """`counts` has a row for each class of the packed `label`, and a column for each predicted class."""
+
+    label: str
+    counts: pd.DataFrame
+    accuracy: float | None  # None where the two name their classes differently
+
+    def __str__(self) -> str:
+        accuracy = f"{self.accuracy:.1%}" if self.accuracy is not None else "unknown, since the class names differ"
+        images = self.counts.to_numpy().sum()
+        return f"Accuracy against '{self.label}' on {images:,} validation images: {accuracy}\n{self.counts.to_string()}"
+
+
+@dataclass(frozen=True)
+class Description:
+    preprocessing: dict[str, Any]
+    outputs: Outputs
+    confusion: list[Confusion]
+
+    def __str__(self) -> str:
+        outputs = self.outputs
+        settings = (f"{key}={','.join(f'{n:g}' for n in np.ravel(value))}" for key, value in self.preprocessing.items())
+        lines = [f"Preprocessing: {' '.join(settings) or 'none'}", f"Kind of output: {outputs.kind}"]
+        if outputs.kind == "softmax":
+            lines.append(f"Classes: {', '.join(outputs.names[output] for output in outputs.explained)}")
+        else:
+            for output in outputs.explained:
+                below, above = (outputs.side_name(output, up) for up in (False, True))
+                lines.append(f"Classes: {below}, {above} (above {outputs.thresholds[output]:.3g})")
+        tables = [str(table) for table in self.confusion] or ["No packed label matches an output, so no accuracy."]
+        return "\n".join(lines + tables)
+
+
+def confusion_tables(outputs: Outputs, manifest: Manifest, log_odds: np.ndarray, labels: np.ndarray) -> list[Confusion]:
+    """One for a softmax, and otherwise one for each explained output that has a packed label."""
+    tables = []
+    for output in outputs.explained[:1] if outputs.kind == "softmax" else outputs.explained:
+        classes, predicted = outputs.names, log_odds.argmax(1)
+        if outputs.kind != "softmax":
+            classes, predicted = [outputs.side_name(output, up) for up in (False, True)], log_odds[:, output] > 0
+        if (label := _matching_label(outputs, output, classes, manifest)) is None:
+            continue
+        values = labels[:, manifest.labels.index(label)]
+        known = ~np.isnan(values)
+        if not known.any():
+            continue
+        own = label.kind == "classes" or set(label.classes) == set(classes) or label.name != outputs.names[output]
+        true_classes = (label.classes or [f"not {label.name}", label.name]) if own else classes
+        truth = values[known] > outputs.thresholds[output] if label.kind == "value" else values[known]
+        true = pd.Series(np.array(true_classes)[truth.astype(int)], name="label")
+        guessed = pd.Series(np.array(classes)[predicted[known].astype(int)], name="predicted")
+        accuracy = float((true == guessed).mean()) if set(true) <= set(classes) else None
+        tables.append(Confusion(label.name, pd.crosstab(true, guessed), accuracy))
+    return tables
+
+
+def _matching_label(outputs: Outputs, output: int, classes: list[str], manifest: Manifest) -> Label | None:
+    """The label of the output's name, or else the one with its classes, or for a lone output the data's finding."""
+    labels = [label for label in manifest.labels if (label.kind == "value") == (outputs.kind == "regression")]
+    named = [label for label in labels if label.name == outputs.names[output] and outputs.kind != "softmax"]
+    alike = [label for label in labels if label.classes and set(label.classes) <= set(classes)]
+    lone = [label for label in labels if label.name == manifest.finding and outputs.kind in ("binary", "softmax")]
+    return next(iter(named + alike + lone), None)
