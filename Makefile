@@ -3,13 +3,17 @@ BIN := .venv/bin
 # uv installs no bytecode. If Python may not store any either, every Ray worker compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/installed
 	$(BIN)/cfx demo
 
 test: lint
 	$(BIN)/pytest
+
+# It installs nothing, so that it runs in whatever a GPU machine has.
+gpu:
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py runs/gpu $(OPTIONS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

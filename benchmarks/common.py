@@ -3,6 +3,9 @@
 import argparse
 import os
 import platform
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +30,23 @@ def train(recipe, out, **overrides):
 
     with quietly():
         return run_here(load_settings(recipe, {"out": out, **overrides}))
+
+
+def cfx(*arguments, stdout=subprocess.DEVNULL):
+    """The seconds that a command takes, from start to exit."""
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "cfx_dist", *map(str, arguments)], check=True, stdout=stdout)
+    return time.perf_counter() - began
+
+
+def claimed(recipe, given=None, **overrides):
+    """The workbench of a run in this process, on a GPU if there is one."""
+    from cfx_dist.training.preflight import prepare
+    from cfx_dist.training.workbench import Workbench
+    from cfx_dist.training.world import World
+
+    world = World.single()
+    return Workbench(prepare(load_settings(recipe, overrides), given, lambda: world.on_gpu), world, given)
 
 
 def read_images(data, name, most=None):

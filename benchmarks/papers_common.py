@@ -6,13 +6,9 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from common import command_line, quietly
+from common import claimed, command_line, quietly
 
-from cfx_dist.config.recipes import load_settings
-from cfx_dist.training.preflight import prepare
 from cfx_dist.training.run import measure, save_model, train
-from cfx_dist.training.workbench import Workbench
-from cfx_dist.training.world import World
 
 OUT_OF_TIME = "Out of time. The same command goes on from here."
 
@@ -34,7 +30,7 @@ def is_trained(out):
 def trained(recipe, out, **overrides):
     """The workbench and the method of a run that is trained, or resumed, but neither scored nor exported."""
     with quietly():
-        bench = Workbench(prepare(load_settings(recipe, {"out": out, **overrides})), World.single())
+        bench = claimed(recipe, out=out, **overrides)
         method = train(bench)
     if not is_trained(out):
         save_model(method, bench.settings)

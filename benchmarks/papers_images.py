@@ -9,10 +9,9 @@ import io
 from functools import cache
 
 import numpy as np
-from common import hardware, print_header, print_row, quietly
+from common import claimed, hardware, print_header, print_row, quietly
 from papers_common import Pieces, Runs, study_options, trained
 
-from cfx_dist.config.recipes import load_settings
 from cfx_dist.evaluation.figures import chart
 from cfx_dist.evaluation.paper_figures import extremes
 from cfx_dist.evaluation.published import thesis_scores
@@ -22,10 +21,8 @@ from cfx_dist.inference.pictures import rgb
 from cfx_dist.storage import Location
 from cfx_dist.training.examiner import Examiner
 from cfx_dist.training.exporting import open_generator
-from cfx_dist.training.preflight import prepare
 from cfx_dist.training.stages import images_of
 from cfx_dist.training.tracking import read_history
-from cfx_dist.training.workbench import Workbench
 from cfx_dist.training.world import World
 
 # Each row's recipe, its further settings, and the thesis' consistency R² on CheXpert.
@@ -57,8 +54,7 @@ class Study(Runs):
     def _examiner(self, classifier):
         """One pair of twins for each classifier: those that a `joint` run would train."""
         values = {"data": self.options.data, "classifier": self.folder(classifier)}
-        settings = prepare(load_settings("joint", values | {"out": self.work / f"twins-of-{classifier}"}))
-        bench = Workbench(settings, World.single())
+        bench = claimed("joint", **values, out=self.work / f"twins-of-{classifier}")
         return Examiner(bench, bench.loader("test"))
 
     def generator(self, name, classifier):

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import command_line, hardware, print_header, print_row, quietly, read_images, train
+from common import claimed, command_line, hardware, print_header, print_row, quietly, read_images, train
 from PIL import Image
 
 from cfx_dist.classifiers.forms import open_network
 from cfx_dist.config.classifier import FROM_PYTHON, ClassifierSettings
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.config.recipes import load_settings, parse_overrides
+from cfx_dist.config.recipes import parse_overrides
 from cfx_dist.data.manifest import SPLITS
 from cfx_dist.data.pack import pack
 from cfx_dist.data.phantom import draw
@@ -26,10 +26,7 @@ from cfx_dist.evaluation.scores import flip_scores
 from cfx_dist.inference.pictures import difference_map, sheet
 from cfx_dist.storage import Location
 from cfx_dist.training.examiner import Examiner
-from cfx_dist.training.preflight import prepare
 from cfx_dist.training.run import train as train_generator
-from cfx_dist.training.workbench import Workbench
-from cfx_dist.training.world import World
 
 PHANTOMS = {"train": 3000, "val": 300, "test": 300}
 WANDER = 0.015  # how far a feature strays from its place, as a share of the width
@@ -129,7 +126,7 @@ def main():
             settings = {"data": out / "shards", "classifier": FROM_PYTHON if function else classifier, "seed": seed}
             settings |= {"out": out / f"{name}-{options.case}-{seed}"} | parse_overrides(options.settings)
             with quietly():
-                bench = Workbench(prepare(load_settings("joint", settings), function), World.single(), function)
+                bench = claimed("joint", function, **settings)
                 bench.shared = Location.of(out / f"{name}-twins")
                 generator = train_generator(bench)
                 evidence = Examiner(bench, bench.loader("test")).evidence(generator)[used if both else 0]

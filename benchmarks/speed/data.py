@@ -1,14 +1,11 @@
 """Loading and packing."""
 
 import io
-import subprocess
-import sys
 import tempfile
-import time
-from pathlib import Path
 
 import numpy as np
 from case import CORES
+from common import cfx
 from PIL import Image
 
 from cfx_dist.data.images import encode_image, load_image
@@ -69,13 +66,6 @@ def loading(case):
     yield "Loading", default, "files and Pillow, RGB float32", files
     yield "Loading", default, "webdataset and Pillow, uint8", best
     yield "Loading from the cache", ours(None), "files and Pillow, RGB float32", files
-
-
-def cfx(*arguments):
-    """The seconds that a command takes, from start to exit."""
-    began = time.perf_counter()
-    subprocess.run([Path(sys.executable).with_name("cfx"), *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - began
 
 
 def codec_rate(case, encode):

@@ -4,8 +4,8 @@ import tempfile
 from functools import partial
 
 import numpy as np
-from common import read_images, train
-from data import cfx, codec_rate
+from common import cfx, read_images, train
+from data import codec_rate
 
 from cfx_dist import Explainer
 from cfx_dist.config.pack import PackSettings
@@ -36,7 +36,8 @@ def explainer(case):
 
     ours = Explainer(generator(case))
     images = read_images(case.shards, "train", 512 if torch.cuda.is_available() else max(16, 2**20 // case.side**2))
-    session = onnxruntime.InferenceSession(generator(case) / "model.onnx", providers=ours.engine.whole.get_providers())
+    provider = "CUDAExecutionProvider" if ours.engine.on_gpu else "CPUExecutionProvider"
+    session = onnxruntime.InferenceSession(generator(case) / "model.onnx", providers=[provider])
 
     def plain(batch):
         feeds = {

@@ -6,18 +6,15 @@ import time
 import numpy as np
 import torch
 from case import CORES
-from common import train
-from data import Files, cfx
+from common import cfx, claimed, train
+from data import Files
 from torch.utils.data import DataLoader
 
-from cfx_dist.config.recipes import load_settings
 from cfx_dist.data.augment import to_bytes
 from cfx_dist.data.loaders import Batch
 from cfx_dist.storage import Location
-from cfx_dist.training.preflight import prepare
 from cfx_dist.training.tracking import read_history
 from cfx_dist.training.updater import Updater
-from cfx_dist.training.workbench import Workbench
 from cfx_dist.training.world import World
 
 CPU_BATCH_PIXELS = 2**20  # a CPU gains nothing from a larger batch, and a step would outlast the timing
@@ -31,14 +28,15 @@ def classifier(case):
 
 def joint_settings(case, out, **changes):
     settings = {"data": case.shards, "classifier": classifier(case), "classifier.check_accuracy": False, "out": out}
+    settings["effort"] = "high"  # so that a CPU and a GPU time the same networks
     if case.side > 96 and not torch.cuda.is_available():
         settings["batch_size"] = min(32, CPU_BATCH_PIXELS // case.side**2)
     return settings | changes
 
 
-def started(case, world, **changes):
+def started(case, **changes):
     with tempfile.TemporaryDirectory() as out:
-        bench = Workbench(prepare(load_settings("joint", joint_settings(case, out, **changes))), world)
+        bench = claimed("joint", **joint_settings(case, out, **changes))
         method = bench.build(bench.settings)
         return bench, method, method.start(bench.survey)
 
@@ -50,7 +48,7 @@ def step(case):
         loss.item()
         return count
 
-    bench, method, weights = started(case, world, compile=world.device.type == "cuda")
+    bench, method, weights = started(case, compile=world.device.type == "cuda")
     size, updater = bench.settings.batch_size, Updater(method, bench.settings, world)
     batches, repeats = bench.loader("train").endless(weights, size, 0, 0, 0), 10 if world.device.type == "cuda" else 1
 
@@ -64,7 +62,7 @@ def step(case):
     ours()
     fast = case.rate(ours)
 
-    _, plain, _ = started(case, world, precision="fp32")
+    _, plain, _ = started(case, precision="fp32")
     for module in (plain, plain.classifier.network.module):
         module.to(memory_format=torch.contiguous_format)
     plain.classifier.mixed_precision = False
