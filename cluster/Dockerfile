@@ -1,4 +1,4 @@
-# From the repository's root:  docker build -f cluster/Dockerfile -t YOUR_REGISTRY/cfx-dist:0.2.0 .
+# From the repository's root:  docker build -f cluster/Dockerfile -t YOUR_REGISTRY/cfx-dist:0.3.0 .
 # CUDA 13 comes with the Python packages, so a GPU node needs only NVIDIA's driver and container toolkit.
 FROM rayproject/ray:2.61.0-py311
 

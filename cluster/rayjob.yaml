@@ -24,7 +24,7 @@ spec:
         spec:
           containers:
             - name: ray-head
-              image: YOUR_REGISTRY/cfx-dist:0.2.0
+              image: YOUR_REGISTRY/cfx-dist:0.3.0
               envFrom:
                 - secretRef: {name: cfx-storage}
               resources:
@@ -42,7 +42,7 @@ spec:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: ray-worker
-                image: YOUR_REGISTRY/cfx-dist:0.2.0
+                image: YOUR_REGISTRY/cfx-dist:0.3.0
                 envFrom:
                   - secretRef: {name: cfx-storage}
                 resources:  # The disk holds the node's copy of the shards.

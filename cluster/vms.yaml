@@ -16,7 +16,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: YOUR_REGISTRY/cfx-dist:0.2.0
+  image: YOUR_REGISTRY/cfx-dist:0.3.0
   container_name: cfx
   run_options: ["--ulimit nofile=65536:65536"]
   worker_run_options: ["--gpus all"]  # The launcher only picks NVIDIA's runtime, which by itself shows no GPU.

@@ -78,3 +78,33 @@ def test_python_trains_against_a_module_twice_in_one_process(recorder, shards, t
     assert "already finished" in command.output and (tmp_path / "run/model.onnx").exists()
     assert_plain(command.output)
     assert recorder.processes() == [] and recorder.calls() == []
+
+
+CLAIMED_GPU = """
+import functools
+from cfx_dist import UserError
+from cfx_dist.distributed import cluster, resources
+
+cluster._init = functools.partial(cluster._init, num_gpus=1)
+with cluster.connected():
+    print("works:", resources.working_gpus(None, lambda: None))
+    print("old:", resources.working_gpus(None, lambda: "Too old."))
+    try:
+        resources.working_gpus(0.5, lambda: "Too old.")
+    except UserError as error:
+        print(error)
+"""
+
+
+def test_a_gpu_that_ray_counts_is_used_only_if_it_works(tmp_path):
+    recorder = Recorder(tmp_path / "recorder")
+    with Command([sys.executable, "-c", CLAIMED_GPU], recorder.env) as command:
+        assert command.wait() == 0, command.output
+    expected = [
+        "works: 1.0",
+        "Too old. Running on the CPU.",
+        "old: 0",
+        "Too old. Set gpus_per_worker=0 to use the CPU.",
+    ]
+    assert command.output.splitlines() == expected
+    assert recorder.calls() == []

@@ -1,6 +1,6 @@
 """What each format version stored still opens, in another folder than the one that it was made in.
 
-Version 2 changed only the weights' files, so its run uses version 1's shards and classifier.
+The later folders differ only in their weights and settings, so their runs use version 1's shards and classifier.
 """
 
 import shutil

@@ -131,8 +131,9 @@ def working_gpus(asked: float | None, problem: Callable[[], str | None] = torch_
         found = ray.get(trial)
     except ray.exceptions.RayError as error:
         found = f"The process that tried a GPU ended ({type(error).__name__})."
-    finally:
-        ray.cancel(trial)
+    except KeyboardInterrupt:
+        ray.cancel(trial)  # Only here: cancelling a task just as it ends can crash Ray's driver.
+        raise
     if found and asked:
         raise UserError(f"{found} {fix}")
     if found:
