@@ -3,7 +3,7 @@
 python benchmarks/judge.py SHARDS RUN OUT
 
 SHARDS has one yes-or-no label. One judge learns from the training patients, as the classifier did, and one from the
-validation patients alone, whom neither the classifier nor the generator has seen. The flips are of the test split.
+validation patients alone, whom neither the classifier nor the generator trained on. The flips are of the test split.
 """
 
 from pathlib import Path

@@ -79,6 +79,8 @@ def made_small(line, here):
     for printed, small in (SMALLER | {r"s3://\w+": str(here)}).items():
         line = re.sub(printed, small, line)
     words = shlex.split(line, comments=True)
+    if words[0] == "check":  # its own tests compile, and use two workers
+        return [word for word in words if not word.startswith(("workers=", "compile="))] + ["compile=false"]
     if words[0] in ("train", "tune") and not words[1].endswith(".yaml"):
         fields = method_settings(read_recipe(words[1])).model_fields
         explained_later = "labels" in fields and "network=" not in line
