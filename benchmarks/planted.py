@@ -69,14 +69,15 @@ def plant(images, names, agreement, wander, rng):
     return planted.round().astype(np.uint8), present, regions
 
 
-def pack_copies(out, data, names, wander):
+def pack_copies(out, data, names, wander, side):
     """Packs `lessons` and `shards`. Returns the test images of `shards`, and the features' regions in them."""
     rng = np.random.default_rng(0)
     if data:
         plain = {split: read_images(data, split) for split in SPLITS}
     else:
         plain = {
-            s: np.stack([draw(rng, 64, effusion=False, tag=False).image for _ in range(n)]) for s, n in PHANTOMS.items()
+            s: np.stack([draw(rng, side, effusion=False, tag=False).image for _ in range(n)])
+            for s, n in PHANTOMS.items()
         }
     out.mkdir(parents=True, exist_ok=True)
     for copy, agreement in (("lessons", 0.5), ("shards", 0.9)):
@@ -104,6 +105,7 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--data")
+    parser.add_argument("--size", type=int, default=64, help="of the phantoms")
     parser.add_argument("--features", nargs=2, choices=FEATURES, default=["opacity", "tag"])
     parser.add_argument("--used", nargs="+", type=int, default=[0, 1], help="which features to teach, by position")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
@@ -111,7 +113,7 @@ def main():
     parser.add_argument("--case", choices=["plain", "labels", "function"], default="plain")
     options = parser.parse_intermixed_args()
     out, names = options.out, options.features
-    images, regions = pack_copies(out, options.data, names, options.wander)
+    images, regions = pack_copies(out, options.data, names, options.wander, options.size)
     shape, row_of = images.shape[1:], {image.tobytes(): row for row, image in enumerate(images)}
 
     print(hardware())

@@ -72,6 +72,7 @@ def test_a_part_with_a_wrong_result_fails_the_command_after_the_others_were_trie
     assert "grey levels from Pillow's" in output and "All-reduce       passed" in output
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray.data")
 def test_two_workers_of_a_cluster_try_the_link_between_them(cluster, cfx):
     status, output = cfx("check", "workers=2", "compile=false")
     assert status == 0 and "gloo sums rightly over 2 workers" in output, output

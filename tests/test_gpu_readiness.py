@@ -17,18 +17,23 @@ import pytest
 import torch
 from support import TINY, images_of, run, workbench
 from torch import nn
+from torch.jit._serialization import load
 from torch.jit._trace import trace
 
 from cfx_dist import Explainer, console, gpu
 from cfx_dist.classifiers import runtime
 from cfx_dist.classifiers.devices import move
 from cfx_dist.classifiers.programs import open_program
+from cfx_dist.config.commands import SweepSettings
+from cfx_dist.config.recipes import load_settings
+from cfx_dist.config.spaces import load_space
 from cfx_dist.data.loaders import Loader
 from cfx_dist.data.split import Split
 from cfx_dist.distributed.workers import meet_in_time, tcp_address
 from cfx_dist.errors import UserError, first_line
 from cfx_dist.inference.splice import default_opset
-from cfx_dist.training.run import train
+from cfx_dist.training.run import execute_scoring, execute_training, train
+from cfx_dist.training.trials import Sweep
 from cfx_dist.training.world import World
 
 WITHOUT_A_GPU = pytest.mark.skipif(gpu.gpu_present(), reason="needs a machine without a GPU")
@@ -153,7 +158,7 @@ def test_plain_tensors_and_traced_devices_move_with_a_classifier(tmp_path):
     meta = torch.device("meta")
     assert move(nn.Sequential(Offset()), meta)[0].mean.is_meta
     trace(nn.Sequential(Offset()), torch.ones(1)).save(tmp_path / "traced.pt")
-    traced = move(torch.jit.load(tmp_path / "traced.pt"), meta)
+    traced = move(load(tmp_path / "traced.pt"), meta)
     assert traced(torch.ones(1, device=meta)).is_meta
 
 
@@ -207,6 +212,25 @@ def test_a_run_whose_compilation_fails_says_so_and_ends_as_an_uncompiled_one(joi
     method = train(workbench("joint", **joint, compile=True))
     assert sum("Compilation failed" in line for line in said) == 1
     assert all(value.equal(expected.state_dict()[name]) for name, value in method.state_dict().items())
+
+
+def test_a_run_that_frees_its_gpus_before_scoring_trains_once_and_scores_the_same(joint, said, tmp_path):
+    few = {"test_images": 8, "report_images": False}
+    settings = workbench("joint", **joint | few).settings
+    execute_training(settings, None, World.on_cpu())
+    assert not (joint["out"] / "scores.json").exists()
+    said.clear()
+    scores = execute_scoring(settings, None, World.on_cpu())
+    assert "Training joint" not in said and (joint["out"] / "model.onnx").exists()
+    assert scores["mean_edit"] == run("joint", **joint | few | {"out": tmp_path / "whole"})["mean_edit"]
+
+
+def test_a_trial_does_not_check_the_classifier_again(joint, monkeypatch):
+    base, checked = load_settings("joint", joint), []
+    monkeypatch.setattr("cfx_dist.training.preflight.check_classifier", lambda *_: checked.append(True))
+    sweep = Sweep.claim(base, load_space("loss-weights", base), SweepSettings(), lambda: 0)
+    sweep.prepared({"trial": 0, "values": {"gate_weight": 1}})
+    assert len(checked) == 1
 
 
 def test_no_event_file_is_sent_twice(joint):

@@ -57,7 +57,7 @@ FORMS = {
     "turned.png": turned("PNG"),
     "turned.tif": turned("TIFF"),
     "really-a-png.jpg": saved(GREY),
-    "palette.png": saved(Image.fromarray(RGB).quantize(256)),
+    "palette.png": saved(Image.fromarray(RGB).quantize(256, Image.Quantize.MEDIANCUT)),
     "alpha.png": saved(Image.fromarray(RGB).convert("RGBA")),
     "grey-alpha.png": saved(Image.fromarray(GREY).convert("LA")),
     "16-bit.png": saved(deep(GREY, 16)),

@@ -98,7 +98,7 @@ with cluster.connected():
 
 def test_a_gpu_that_ray_counts_is_used_only_if_it_works(tmp_path):
     recorder = Recorder(tmp_path / "recorder")
-    with Command([sys.executable, "-c", CLAIMED_GPU], recorder.env) as command:
+    with Command([sys.executable, "-c", CLAIMED_GPU], recorder.env | {"CUDA_VISIBLE_DEVICES": "0"}) as command:
         assert command.wait() == 0, command.output
     expected = [
         "works: 1.0",

@@ -164,8 +164,10 @@ class _Watcher:
                 if self.started:
                     console.say("A worker was lost. New workers take over.")
                 self.started = True
-            elif letter not in self.notices:
-                self.notices |= {letter} if isinstance(letter, console.Notice) else set()
+            elif not isinstance(letter, console.Notice):
+                console.emit(letter)
+            elif letter not in self.notices:  # Every worker may have sent it.
+                self.notices.add(letter)
                 console.emit(letter)
         if time.monotonic() - self.heard > PATIENCE_SECONDS:
             self.heard = time.monotonic()
