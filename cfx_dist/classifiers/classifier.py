@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cfx_dist.classifiers.devices import autocast
 from cfx_dist.config.classifier import Outputs
 
 TINY = 1e-30
@@ -131,7 +132,7 @@ class Classifier:
         exact = self(sample)
         self.mixed_precision = True
         try:
-            with torch.autocast(sample.device.type, dtype, enabled=dtype != torch.float32):
+            with autocast(sample.device, dtype):
                 error = (self(sample.contiguous(memory_format=_layout(sample))) - exact).abs().mean()
             self.mixed_precision = bool(error < 0.03 * exact.abs().mean().clamp(min=1))
         except (RuntimeError, TypeError):

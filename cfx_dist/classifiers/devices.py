@@ -1,9 +1,13 @@
-"""Moves users' models between devices, with the parts that `Module.to` leaves behind."""
+"""Where models compute: their precision, and moving them with the parts that `Module.to` leaves behind."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+
+def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, precision, enabled=precision != torch.float32)
 
 
 def move(model: nn.Module, device: torch.device) -> nn.Module:

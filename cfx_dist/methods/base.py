@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from cfx_dist.classifiers.classifier import Classifier
+from cfx_dist.classifiers.devices import autocast
 from cfx_dist.config.run import RunSettings
 from cfx_dist.data.augment import to_float, warp
 from cfx_dist.data.loaders import Batch
@@ -72,6 +73,10 @@ class Method(nn.Module):
         """The weight of each loss when `progress` of the steps are done."""
         raise NotImplementedError
 
+    def active_losses(self, progress: float) -> tuple[str, ...]:
+        """The names of the losses whose weight is not 0."""
+        return tuple(name for name, weight in self.weights(progress).items() if weight)
+
     def forward(self, inputs: Tensors, wanted: tuple[str, ...]) -> Tensors:
         """Each loss in `wanted`, unweighted, as a mean over the batch. Others may be left out to save time."""
         raise NotImplementedError
@@ -123,7 +128,7 @@ class Generator(Method):
 
     def prepare(self, batch: Batch) -> Tensors:
         x = self.pixels(batch)
-        with torch.autocast(x.device.type, self.precision, enabled=self.precision != torch.float32):
+        with autocast(x.device, self.precision):
             t0 = self.classifier(x)
         t1, output = self.targets.draw(t0)
         return {"x": x, "t0": t0, "t1": t1, "output": output}

@@ -52,6 +52,11 @@ def rolled_off(x: Tensor, edit: Tensor) -> Tensor:
     return edit - edit.sign() * (over - rest * (over / (rest + 1e-6)).tanh())
 
 
+def met(t: Tensor, goal: Tensor, limit: Tensor) -> Tensor:
+    """`t`, but a goal at the `limit` is met by anything beyond it."""
+    return torch.where(t.clamp(-limit, limit) == goal, goal, t)
+
+
 class CellBias(nn.Module):
     """The gate's own logit for each cell.
 
@@ -190,13 +195,10 @@ class Residual(Generator):
         """How far past sure an image lies goes with its contrast or exposure, which an edit would then copy."""
         return t.clamp(-self.limit, self.limit)
 
-    def _met(self, t: Tensor, goal: Tensor) -> Tensor:
-        """`t`, but a goal at the limit is met by anything beyond it."""
-        return torch.where(self._limited(t) == goal, goal, t)
-
     def _miss(self, t: Tensor, goal: Tensor) -> Tensor:
-        goal = self._limited(goal).clamp(-self.margin, self.margin)
-        t = torch.where(self._limited(t).clamp(-self.margin, self.margin) == goal, goal, t)
+        limit = self.limit.clamp(max=self.margin)
+        goal = goal.clamp(-limit, limit)
+        t = met(t, goal, limit)
         return (
             F.huber_loss(t, goal, reduction="none") / self.targets.scale
             + PROBABILITY_WEIGHT * (t.sigmoid() - goal.sigmoid()).square()
@@ -220,7 +222,7 @@ class Residual(Generator):
     def _move(self, u: Tensor, t0: Tensor, t1: Tensor) -> tuple[Tensor, Tensor]:
         """The step in the latent, which is exactly 0 when nothing is asked, and the gate's logits."""
         t1 = self._limited(t1)
-        asked = (t1 - self._met(t0, t1))[:, self.targets.explained]
+        asked = (t1 - met(t0, t1, self.limit))[:, self.targets.explained]
         out = self.residual(u, torch.cat([self.targets.features(t0), self.targets.features(t1), asked.tanh()], 1))
         heads = out[:, 1:].unflatten(1, (asked.shape[1], -1))
         return (heads * (asked / self.targets.scale)[:, :, None, None, None]).sum(1), self.cells(out[:, :1])

@@ -152,7 +152,7 @@ class _Timer:
         updater = Updater(method.train(), settings.but(compile=False), world.alone())
 
         def kind(step: int) -> tuple[str, ...]:
-            return method.computed(tuple(name for name, weight in method.weights(step / steps).items() if weight))
+            return method.computed(method.active_losses(step / steps))
 
         def update(step: int) -> None:
             with torch.no_grad():

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from cfx_dist.classifiers.devices import autocast
 from cfx_dist.config.run import RunSettings
 from cfx_dist.data.tensors import under
 from cfx_dist.methods.base import Method, Tensors
 from cfx_dist.training.compiled import Compiled
 from cfx_dist.training.optimiser import Optimiser
-from cfx_dist.training.world import World, autocast, choose_precision
+from cfx_dist.training.world import World, choose_precision
 
 STEPS_THAT_REPAY_COMPILING = 5000
 _DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters
@@ -78,8 +79,7 @@ class Updater:
 
     def objective(self, losses: Callable[..., Tensors], inputs: Tensors, progress: float) -> tuple[Tensor, Tensors]:
         """The weighted total, and the losses that have a weight."""
-        weights = self.method.weights(progress)
-        wanted = tuple(name for name, weight in weights.items() if weight)
+        weights, wanted = self.method.weights(progress), self.method.active_losses(progress)
         with autocast(self.world.device, self.method.precision):
             named = losses(inputs, self.method.computed(wanted))
         # Losses of weight 0 stay in the sum, since DDP needs a gradient for every weight.

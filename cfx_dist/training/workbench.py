@@ -9,6 +9,7 @@ import torch
 from cfx_dist import console
 from cfx_dist.classifiers.checks import check_answers
 from cfx_dist.classifiers.classifier import Classifier
+from cfx_dist.classifiers.devices import autocast
 from cfx_dist.classifiers.forms import Given
 from cfx_dist.classifiers.loading import SAMPLE, load_classifier
 from cfx_dist.config.classifier import Outputs
@@ -22,7 +23,7 @@ from cfx_dist.methods.base import Method, Survey, Task
 from cfx_dist.methods.registry import build_method
 from cfx_dist.storage import Location
 from cfx_dist.training.loop import Loop
-from cfx_dist.training.world import World, autocast, choose_precision
+from cfx_dist.training.world import World, choose_precision
 
 PASS_BATCH = 128
 

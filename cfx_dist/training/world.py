@@ -61,10 +61,6 @@ class World:
             raise UserError(problem)
 
 
-def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
-    return torch.autocast(device.type, precision, enabled=precision != torch.float32)
-
-
 def choose_precision(wanted: str, device: torch.device) -> torch.dtype:
     if wanted != "auto":
         return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[wanted]
