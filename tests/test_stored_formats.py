@@ -3,20 +3,30 @@
 The later folders differ only in their weights and settings, so their runs use version 1's shards and classifier.
 """
 
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors.torch import load_file
-from support import images_of, workbench
+from support import images_of, run, workbench
 
 from cfx_dist import Explainer
+from cfx_dist.config.commands import SweepSettings
+from cfx_dist.config.pack import PackSettings
+from cfx_dist.config.recipes import load_settings
+from cfx_dist.config.spaces import load_space
+from cfx_dist.data.pack import pack
+from cfx_dist.distributed.searcher import SweepSearcher
 from cfx_dist.inference.graph import TorchEngine
 from cfx_dist.storage import Location
 from cfx_dist.training.exporting import open_generator
 from cfx_dist.training.run import train
 from cfx_dist.training.tracking import read_history
+from cfx_dist.training.trials import Sweep
+from cfx_dist.training.workbench import Workbench
 from cfx_dist.training.world import World
 
 V1 = Path(__file__).parent / "fixtures" / "v1"
@@ -62,3 +72,54 @@ def test_a_run_that_was_cut_short_trains_on(stored, tmp_path):
     *_, before, after = read_history(Location.of(run))
     assert (before["step"], after["step"]) == (150, 160)
     assert after["loss"] == pytest.approx(before["loss"], rel=0.2)
+
+
+V2 = V1.parent / "v2"
+MOVED = {"data": V1 / "shards", "classifier": V1 / "classifier"}
+
+
+def test_an_image_residual_run_is_still_finished_and_draws_what_it_drew(tmp_path):
+    folder = shutil.copytree(V2 / "image-residual", tmp_path / "run")
+    before = Location.of(folder).stats()
+    assert run(folder / "config.yaml", out=folder, **MOVED) == json.loads((folder / "scores.json").read_text())
+    assert Location.of(folder).stats() == before
+    result, expected = (
+        Explainer(folder).explain(images_of(V1 / "shards"), search=False),
+        np.load(V2 / "image-residual.npz"),
+    )
+    assert np.abs(result.counterfactuals.astype(int) - expected["counterfactuals"]).max() <= 1
+    assert result.before == pytest.approx(expected["before"], abs=1e-4)
+
+
+def test_an_image_residual_run_resumes_with_the_autoencoder_that_it_has(tmp_path, capsys):
+    folder = shutil.copytree(V2 / "image-residual", tmp_path / "run")
+    weights = load_file((folder / "model.safetensors").rename(tmp_path / "weights"))
+    (folder / "scores.json").unlink()
+    method = train(workbench(folder / "config.yaml", out=folder, **MOVED))
+    assert all(value.equal(method.state_dict()[name]) for name, value in weights.items())
+    assert "Training" not in capsys.readouterr().out and len(list(folder.glob("autoencoder-*"))) == 1
+
+
+def test_a_sweep_keeps_its_trials_and_takes_more(tmp_path, capsys):
+    folder = shutil.copytree(V2 / "sweep", tmp_path / "sweep")
+    base = load_settings(folder / "trials/001/config.yaml", MOVED | {"out": folder, "gate_weight": None})
+    base = base.but(energy_weight=None)
+    sweep = Sweep.claim(base, load_space(str(V2 / "space.yaml"), base), SweepSettings(trials=3), lambda: 0)
+    assert [trial["status"] for trial in sweep.records()] == ["finished"] * 2
+    assert SweepSearcher(sweep).suggest("next") == {"number": 2}
+    train(Workbench(sweep.prepared(sweep.recorded(1)), World.on_cpu()))
+    assert "Training" not in capsys.readouterr().out
+
+
+def test_the_command_that_wrote_an_explain_folder_gives_the_same_results_there(cfx, tmp_path):
+    folder = shutil.copytree(V2 / "explained", tmp_path / "explained")
+    assert cfx("explain", V1 / "joint/model.onnx", V1 / "shards", "--split", "val", "--out", folder)[0] == 0
+    found, expected = (pd.read_csv(each / "results.csv") for each in (folder, V2 / "explained"))
+    pd.testing.assert_frame_equal(found, expected, rtol=0.02, atol=1e-3)
+
+
+def test_the_command_that_packed_the_shards_leaves_them_as_they_are(tmp_path):
+    folder = shutil.copytree(V1 / "shards", tmp_path / "shards")
+    before, settings = Location.of(folder).stats(), json.loads((folder / "pack.json").read_text())["settings"]
+    pack("phantom", folder, PackSettings.parse({key: settings[key] for key in ("size", "count", "seed")}), map)
+    assert Location.of(folder).stats() == before
