@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 from common import command_line, hardware, print_header, print_row, quietly, read_images, train
 
+from cfx_dist.claims import COMPARISON
 from cfx_dist.config.commands import EvaluateSettings
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.config.recipes import parse_overrides
 from cfx_dist.data.pack import pack
 from cfx_dist.evaluation.summary import HEADLINES
 from cfx_dist.storage import Location
-from cfx_dist.training.comparison import COMPARISON, compare
+from cfx_dist.training.comparison import compare
 from cfx_dist.training.world import World
 
 
@@ -47,7 +48,7 @@ def main():
     out, count = options.out, options.train_images
 
     print(hardware())
-    print_header("Classifier", "Seed", "Method", "Verdict", *(measure.title for measure in HEADLINES))
+    print_header("Classifier", "Seed", "Method", "Counterfactuals", *(measure.title for measure in HEADLINES))
     for network in options.networks:
         classifier = out / network.replace("/", "-")
         if not (classifier / "scores.json").exists():

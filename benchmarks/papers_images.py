@@ -74,7 +74,7 @@ class Study(Runs):
         classifier = "latent-classifier" if name.startswith("latent") else "classifier"
         with quietly():
             (bench, generator), examiner = self.generator(name, classifier), self.examiner(classifier)
-            (evidence,) = examiner.evidence(generator)
+            evidence = examiner.evidence(generator, 0)
         scores = flip_scores(evidence)
         scores |= judge(scores, Circumstances(len(bench.loader("train").split)))
         scores |= thesis_scores(generator, *(images_of(bench.loader(split)) for split in ("train", "test")))
@@ -82,7 +82,7 @@ class Study(Runs):
         scores["pictures"] = [rgb(each) for each in extremes(evidence.engine, evidence.images, evidence.output)]
         if name != "default":
             generator.keep_detail = True
-            (evidence,) = examiner.evidence(generator)
+            evidence = examiner.evidence(generator, 0)
             scores["keeping_detail"] = flip_scores(evidence)
         if classifier == "latent-classifier":
             with quietly():
@@ -110,7 +110,9 @@ def draw_sheet(rows, file):
 
 
 def print_tables(rows):
-    print_header("", "Steps", "Verdict", "Flipped", "Confirmed", "Mean edit", "Flipped, confirmed with `keep_detail`")
+    print_header(
+        "", "Steps", "Counterfactuals", "Flipped", "Confirmed", "Mean edit", "Flipped, confirmed with `keep_detail`"
+    )
     for name, scores in rows.items():
         kept = scores.get("keeping_detail")
         flips = (scores[key] for key in ("steps", "verdict", "flip_rate", "confirmed_flip_rate", "mean_edit"))

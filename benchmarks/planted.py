@@ -131,7 +131,7 @@ def main():
                 bench = claimed("joint", function, **settings)
                 bench.shared = Location.of(out / f"{name}-twins")
                 generator = train_generator(bench)
-                evidence = Examiner(bench, bench.loader("test")).evidence(generator)[used if both else 0]
+                evidence = Examiner(bench, bench.loader("test")).evidence(generator, used if both else 0)
             scores, rows = flip_scores(evidence), [row_of[image.tobytes()] for image in evidence.images]
             energy = [energy_inside(evidence.result.edits, regions[feature][rows]) for feature in (used, 1 - used)]
             print_row(names[used], names[1 - used], seed, scores["flip_rate"], scores["confirmed_flip_rate"], *energy)

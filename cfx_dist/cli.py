@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from cfx_dist.config.base import explain_flags
 from cfx_dist.config.commands import EvaluateSettings, ExplainSettings
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.errors import UserError, WorkersLostError
+from cfx_dist.errors import UserError, WorkerError
+from cfx_dist.shutdown import Terminated, on_sigterm
 
 app = App(
     name="cfx",
@@ -130,6 +131,7 @@ def export(
     precision: Literal["fp32", "fp16"] = "fp32",
     training_data: str | None = None,
     classifier: str | None = None,
+    classifier_weights: str | None = None,
 ) -> None:
     """Export a generator to ONNX again.
 
@@ -138,11 +140,12 @@ def export(
         out: The .onnx file to write.
         precision: Of the generator's layers. The classifier stays fp32.
         training_data: Where the run's data is now, if it has moved.
-        classifier: Where the run's classifier is now, if it has moved.
+        classifier: The run's classifier, if it has moved or is code that the run holds no copy of.
+        classifier_weights: Its weights, if they have moved or `--classifier` names it in another place.
     """
     from cfx_dist.distributed.review import export
 
-    export(run, out, precision, training_data, classifier)
+    export(run, out, precision, data=training_data, classifier=classifier, weights=classifier_weights)
 
 
 @app.command(sort_key=7)
@@ -161,12 +164,15 @@ def main(arguments: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's locale may be plain ASCII
     try:
-        app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+        with on_sigterm():
+            app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
     except (UserError, CycloptsError) as error:
         cause = error.__cause__
         return _stop(f"Error: {explain_flags(cause) if isinstance(cause, ValidationError) else error}", 2)
-    except WorkersLostError as error:
+    except WorkerError as error:
         return _stop(f"Error: {error}", 1)
+    except Terminated:
+        return _stop("Stopped by SIGTERM. The same command goes on from here.", 143)
     except KeyboardInterrupt:
         return _stop("Interrupted. The same command goes on from here.", 130)
     return 0

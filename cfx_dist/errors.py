@@ -8,6 +8,16 @@ class UserError(Exception):
     """Something the user can put right. The message names the key or file, the cause and the fix."""
 
 
+class DamagedFileError(UserError):
+    """A stored file is no longer as it was written."""
+
+    def __init__(self, file: object, fix: str) -> None:
+        super().__init__(file, fix)
+
+    def __str__(self) -> str:
+        return "{} is damaged, missing or changed. {}".format(*self.args)
+
+
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or lists the choices when none is near."""
     names = list(choices)
@@ -22,5 +32,5 @@ def first_line(error: Exception) -> str:
     return lines[-1 if "TorchScript interpreter" in lines[0] else 0].rstrip(".")[:300] + "."
 
 
-class WorkersLostError(Exception):
-    """A job's workers kept failing for a reason that is not the user's."""
+class WorkerError(Exception):
+    """A job's workers failed for a reason that is not the user's."""

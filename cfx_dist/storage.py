@@ -1,26 +1,26 @@
 """Files and folders on a local disk, on S3, or at any other URI that pyarrow opens."""
 
 import hashlib
-import json
 import os
 import posixpath
 import re
 import shutil
-import uuid
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 from urllib.parse import quote, unquote
 
 import pyarrow
 from pyarrow import fs
 
+from cfx_dist import disk
 from cfx_dist.errors import UserError
 
-PARTIAL_SUFFIX = ".partial"
+LOCK = ".cfx-lock"
 _SECRET = re.compile(r"^[^/:@]*:(?!\d+/)[^@]*@|[?&](sig|\w*(secret|token|password|access_key)\w*)=", re.IGNORECASE)
 S3_ATTEMPTS = 13  # the waits between them double, and come to about three minutes
 _answered: set[tuple[str, str]] = set()
@@ -58,10 +58,10 @@ class Location:
     def of(address: "str | os.PathLike[str] | Location") -> "Location":
         if isinstance(address, Location):
             return address
-        text = os.fspath(address)
+        text = disk.printable(os.fspath(address))
         scheme, separator, rest = text.partition("://")
         if not separator:
-            return Location("", Path(text).expanduser().resolve().as_posix())
+            return Location("", disk.printable(disk.native(text).expanduser().resolve().as_posix()))
         if scheme == "file":
             return Location.of(unquote(rest))
         if _SECRET.search(rest):  # URIs are shown in logs and stored in runs.
@@ -119,7 +119,13 @@ class Location:
 
     def _info(self) -> fs.FileInfo:
         with self._explaining("read") as (filesystem, path):
-            return filesystem.get_file_info(path)
+            if not self.is_local:
+                return filesystem.get_file_info(path)
+            if not (file := self.local()).exists():  # pyarrow takes only names that are UTF-8
+                return fs.FileInfo(path, fs.FileType.NotFound)
+            return fs.FileInfo(
+                path, fs.FileType.Directory if file.is_dir() else fs.FileType.File, size=file.stat().st_size
+            )
 
     def exists(self) -> bool:
         return bool(self._info().type != fs.FileType.NotFound)
@@ -137,25 +143,28 @@ class Location:
     def stats(self, recursive: bool = True) -> dict[str, tuple[int, int]]:
         """Like `files`, with each file's size and the time of its last change in nanoseconds."""
         with self._explaining("list") as (filesystem, path):
-            found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=recursive))
-        files = (info for info in found if info.is_file and not info.path.endswith(PARTIAL_SUFFIX))
-        return dict(sorted((info.path[len(path) :].lstrip("/"), (info.size, info.mtime_ns or 0)) for info in files))
+            if self.is_local:
+                found = list(disk.walk(self.local(), recursive)) if self.exists() else []
+            else:
+                infos = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=recursive))
+                found = [(i.path[len(path) :].lstrip("/"), (i.size, i.mtime_ns or 0)) for i in infos if i.is_file]
+        return dict(sorted(file for file in found if not file[0].endswith((disk.PARTIAL_SUFFIX, LOCK))))
 
     def open(self) -> IO[bytes]:
         """A seekable stream of the file's bytes."""
         with self._explaining("read") as (filesystem, path):
-            return Path(path).open("rb") if self.is_local else filesystem.open_input_file(path)
+            return self.local().open("rb") if self.is_local else filesystem.open_input_file(path)
 
     def read(self) -> bytes:
         with self._explaining("read"), self.open() as stream:
             return stream.read()
 
-    def read_json(self) -> Any:
-        """One of the product's own files."""
-        try:
-            return json.loads(self.read())
-        except ValueError:
-            raise UserError(f"{self} is damaged, or cfx-dist did not write it. Restore it, or start afresh.") from None
+    def sha256(self) -> str:
+        with self._explaining("read"), self.open() as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
+
+    def has_sha256(self, digest: str | None) -> bool:
+        return self.exists() and self.sha256() == digest
 
     def write(self, content: bytes | str) -> None:
         """Write the whole file, or leave what was there: no reader ever sees half of it."""
@@ -168,7 +177,7 @@ class Location:
         """Like `write`, for content that comes in pieces."""
         with self._explaining("write") as (filesystem, path):
             if self.is_local:
-                with _replacing(Path(path)) as stream:
+                with disk.replacing(self.local()) as stream:
                     yield stream
                 return
             # An object store publishes whatever was sent when a stream closes, even after an error.
@@ -180,7 +189,9 @@ class Location:
     def delete(self) -> None:
         """Remove this file or folder, if it exists."""
         with self._explaining("delete") as (filesystem, path):
-            if self.is_dir():
+            if self.is_local:
+                shutil.rmtree(self.local()) if self.is_dir() else self.local().unlink(missing_ok=True)
+            elif self.is_dir():
                 filesystem.delete_dir(path)
             elif self.exists():
                 filesystem.delete_file(path)
@@ -188,12 +199,13 @@ class Location:
     def local(self, version: str | None = None) -> Path:
         """A path on this machine. A remote file is fetched once for each `version` (default: its size and date)."""
         if self.is_local:
-            return Path(self.path)
+            return disk.native(self.path)
         if version is None:
             info = self._info()
             version = f"{info.size} {info.mtime_ns}"
-        copy = cache_folder() / hashlib.sha256(f"{self} {version}".encode()).hexdigest()[:24] / self.name
-        if not copy.exists():
+        entry = hashlib.sha256(f"{self} {version} {os.getuid()}".encode()).hexdigest()[:24]
+        copy = cache_folder() / entry / self.name
+        if not _is_as_fetched(copy):
             self._fetch(copy)
         return copy
 
@@ -202,28 +214,36 @@ class Location:
         from filelock import FileLock
 
         with self._explaining("fetch"), FileLock(f"{copy.parent}.lock"):
-            if not copy.exists():
-                with self.open() as source, _replacing(copy) as target:
-                    shutil.copyfileobj(source, target, 8 << 20)
+            if _is_as_fetched(copy):
+                return
+            copy.parent.mkdir(mode=0o700, exist_ok=True)
+            with self.open() as source, disk.replacing(copy) as target:
+                shutil.copyfileobj(source, target, 8 << 20)
+            _checksum_file(copy).write_text(disk.sha256_of(copy))
 
 
-@contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    folder = path.parent
-    if not folder.is_dir():
-        folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f".{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}"
+def _checksum_file(copy: Path) -> Path:
+    return copy.with_name(".sha256")
+
+
+def _is_as_fetched(copy: Path) -> bool:
     try:
-        with partial.open("wb") as stream:
-            yield stream
-        partial.replace(path)
-    except BaseException:
-        partial.unlink(missing_ok=True)
-        raise
+        return _checksum_file(copy).read_bytes() == disk.sha256_of(copy).encode()
+    except FileNotFoundError:
+        return False
 
 
 def cache_folder() -> Path:
-    """Where this machine keeps copies of remote files. Only its owner may read it: shards hold patients' images."""
+    """Where this machine keeps copies of remote files. Only their owner may read them: shards hold patients' images."""
     folder = Path(os.environ.get("CFX_CACHE") or Path.home() / ".cache" / "cfx-dist")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    # In a folder that is meant for everyone, such as /tmp, each copy still has a closed folder of its own.
+    if status.st_mode & 0o077 and status.st_uid == os.getuid() and not status.st_mode & stat.S_ISVTX:
+        folder.chmod(0o700)
     return folder
+
+
+def is_stray(name: str) -> bool:
+    """Whether a relative name is hidden, or lies in a folder that an operating system or a file server left."""
+    return any(mark in f"/{name}" for mark in ("/.", "/__MACOSX/", "/@eaDir/"))

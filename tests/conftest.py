@@ -5,8 +5,9 @@ import signal
 
 import pytest
 from hypothesis import settings
+from pack_support import put, saved
 from ray_support import cfx, cluster, two_nodes  # noqa: F401 (fixtures)
-from support import TINY, run
+from support import SMALL, TINY, bright_or_dark, net_source, run
 
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.pack import pack
@@ -37,6 +38,30 @@ def shards(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """12-bit `images`, their `shards`, `net.py` with its `weights.pt`, and a finished `run` against that."""
+    import torch
+
+    folder = tmp_path_factory.mktemp("small")
+    images, labels = bright_or_dark(120, channels=1)
+    names = [f"images/{1 + label}/{number}.png" for number, label in enumerate(labels)]
+    put(folder, {name: saved(image[..., 0].astype("u2") * 16) for name, image in zip(names, images, strict=True)})
+    put(folder, {"net.py": net_source()})
+    pack(folder / "images", folder / "shards", PackSettings(size="16"), mapper=map)
+    torch.save({"head.weight": torch.tensor([[30.0]]), "head.bias": torch.tensor([-11.7])}, folder / "weights.pt")
+    classifier = {"path": f"{folder}/net.py:Net", "weights": str(folder / "weights.pt")}
+    run(
+        "image-residual",
+        data=folder / "shards",
+        classifier=classifier,
+        out=folder / "run",
+        report_images=False,
+        **SMALL,
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
 def classifier_run(shards, tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifier")
     run("classifier", data=shards, out=folder, steps=200, batch_size=32)
@@ -49,3 +74,7 @@ def generator_run(shards, classifier_run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("generator")
     run("joint", data=shards, classifier=classifier_run, out=folder, **TINY | {"steps": 300, "twin_steps": 200})
     return folder
+
+
+def pytest_addoption(parser):
+    parser.addoption("--damage-seed", type=int, default=0, help="Where tests/test_damage.py damages each file.")

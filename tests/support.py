@@ -1,5 +1,7 @@
 """Helpers for tests that train."""
 
+import numpy as np
+
 from cfx_dist.config.recipes import load_settings
 
 TINY = {
@@ -16,6 +18,32 @@ TINY = {
     "twin_steps": 4,
 }
 """Settings under which the default method takes moments."""
+SMALL = TINY | {"steps": 4, "twin_steps": 2, "test_images": 8}
+
+
+def bright_or_dark(count, channels=3, side=16):
+    """Noise whose mean is about 0.31 in class 0, and 0.47 in class 1."""
+    labels = np.arange(count) % 2
+    images = np.random.default_rng(0).integers(60, 100, (count, side, side, channels), np.uint8)
+    images[labels == 1, : side // 2] += 80
+    return images, labels
+
+
+def net_source(shift=0.0, head=""):
+    """A module whose `Net` reads the brightness of a grey image. Its weights are random unless `head` sets them."""
+    return f"""
+import pathlib, torch
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(1, 1)
+        {head}
+        pathlib.Path(__file__).with_suffix(".ran").touch()
+
+    def forward(self, x):
+        return self.head(x.mean((2, 3)) - {shift})
+"""
 
 
 def run(recipe, given=None, **overrides):

@@ -159,7 +159,7 @@ def test_the_exported_file_gives_the_real_classifiers_answers(form, reference, s
     assert result.before == pytest.approx(expected.sigmoid().numpy(), abs=1e-3)
     redrawn = network(to_float(torch.from_numpy(result.counterfactuals))).sigmoid().detach().numpy()
     assert result.after == pytest.approx(redrawn, abs=1e-3)
-    assert (tmp_path / "run" / "classifier.onnx").exists() == (given is not None)
+    assert (tmp_path / "run" / "classifier.onnx").exists() == (form not in WITHOUT_GRADIENT)
 
 
 def test_a_timm_model_brings_its_preprocessing_and_takes_fine_tuned_weights(shards, tmp_path):

@@ -44,6 +44,21 @@ def test_killing_a_worker_and_then_the_driver_changes_no_weight(cluster, cfx, sh
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+def test_an_error_in_a_worker_is_shown_as_it_is_and_not_tried_again(cluster, tmp_path):
+    from cfx_dist.distributed.cluster import connected
+    from cfx_dist.distributed.resources import Demand
+    from cfx_dist.distributed.workers import on_checked_workers
+
+    def fail(world):
+        with (tmp_path / "attempts").open("a") as attempts:
+            attempts.write("x")
+        raise IndexError("of our own")
+
+    with connected(), pytest.raises(Exception, match="IndexError: of our own"):
+        on_checked_workers(fail, Demand(1, 1, 0), lambda: None, max_failures=3)
+    assert (tmp_path / "attempts").read_text() == "x"
+
+
 @pytest.fixture
 def small_disk(cluster, tmp_path):
     """A folder, and a function that fills its disk. Who may not mount one limits the workers' file size instead."""

@@ -13,6 +13,7 @@ from cfx_dist.cli import main
 from cfx_dist.evaluation import metrics
 from cfx_dist.evaluation.evidence import Evidence
 from cfx_dist.evaluation.scores import flip_scores
+from cfx_dist.evaluation.summary import comparison_table, describe
 from cfx_dist.evaluation.verdict import Circumstances, judge
 from cfx_dist.inference.graph import TorchEngine
 from cfx_dist.storage import Location
@@ -83,7 +84,7 @@ def test_the_verdict_follows_its_cut_offs_and_says_what_would_help(changes, verd
     assert bool(result["advice"]) == bool(advice)
 
 
-def test_a_twin_that_always_says_yes_confirms_nothing_in_the_worse_direction(generator_run):
+def test_a_twin_that_always_says_yes_confirms_nothing(generator_run):
     class Yes(nn.Module):
         def forward(self, x):
             return torch.ones(len(x), 1)
@@ -91,9 +92,23 @@ def test_a_twin_that_always_says_yes_confirms_nothing_in_the_worse_direction(gen
     bench, generator = open_generator(Location.of(generator_run), World.on_cpu())
     evidence = Evidence(TorchEngine(generator), {"yes": Yes()}, Examiner(bench, bench.loader("test")).images, 0)
     scores = flip_scores(evidence)
-    assert 0.3 < evidence.confirmed.mean() < 0.7
+    assert not evidence.confirmed.any()
     assert scores["confirmed_flip_rate"] == 0
     assert [direction["twin_agreement"]["yes"] for direction in scores["directions"]] == [0, 1]
+
+
+def test_a_direction_without_images_does_not_count_as_the_worse(generator_run):
+    bench, generator = open_generator(Location.of(generator_run), World.on_cpu())
+    engine, images = TorchEngine(generator), Examiner(bench, bench.loader("test")).images
+    scores = flip_scores(Evidence(engine, {"same": generator.classifier}, images[engine.judge(images)[:, 0] > 0], 0))
+    assert scores["directions"][0]["images"] == 0
+    assert scores["confirmed_flip_rate"] == scores["flip_rate"] > 0.5
+
+
+def test_the_verdict_always_names_its_subject(evaluation):
+    table = json.loads((evaluation / "comparison.json").read_text())
+    for text in (describe(table["swap"]), comparison_table(table), (evaluation / "report.html").read_text()):
+        assert text.count("Verdict") == text.count("Verdict on the counterfactuals") > 0
 
 
 def test_the_controls_flip_and_are_not_trusted(evaluation, generator_run):
@@ -115,12 +130,13 @@ def test_a_score_that_cannot_be_computed_is_missing_with_its_reason(evaluation):
     assert "Not computed: the weights" in (evaluation / "report.html").read_text()
 
 
-def test_a_report_names_no_path_and_can_leave_out_every_image(evaluation, generator_run, tmp_path):
+def test_a_report_names_no_path_and_can_leave_out_every_image(evaluation, generator_run, tmp_path, capsys):
     page = (evaluation / "report.html").read_text()
     assert str(generator_run.parent) not in page
     assert "phantom-" not in page
     assert 'alt="Original"' in page
     assert main(["evaluate", str(generator_run), "--no-report-images", "--out", str(tmp_path)]) == 0
+    assert "report.html and tensorboard/ still hold pictures" in capsys.readouterr().out
     bare = (tmp_path / "report.html").read_text()
     assert bare.count("data:image") == bare.count(' by step"') + 1
     assert main(["evaluate", str(generator_run), "--out", str(generator_run)]) == 2
@@ -129,22 +145,21 @@ def test_a_report_names_no_path_and_can_leave_out_every_image(evaluation, genera
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 @pytest.mark.parametrize("width", [1200, 375])
 def test_the_report_works_offline_in_a_browser_and_keeps_names_as_text(generator_run, tmp_path, width):
-    from cfx_dist.evaluation.report import write_report
+    from cfx_dist.evaluation.report import Report
 
     bench, generator = open_generator(Location.of(generator_run), World.on_cpu())
     generator.classifier.outputs.sides = ["no", HOSTILE]
     examiner = Examiner(bench, bench.loader("test"))
-    evidence = examiner.evidence(generator)
-    write_report(
-        Location.of(tmp_path / "r.html"), examiner.scores(evidence, bench.settings), evidence, bench.settings, []
-    )
+    report = Report(bench.settings)
+    report.write(Location.of(tmp_path / "r.html"), examiner.scores(generator, bench.settings, report.add), [])
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page, requests, errors = browser.new_page(viewport={"width": width, "height": 800}, offline=True), [], []
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
         page.goto((tmp_path / "r.html").as_uri())
-        assert page.locator("h2").first.inner_text().startswith("Verdict")
+        assert page.locator("h2").first.inner_text().startswith("Verdict on the counterfactuals: ")
+        assert "no verdict on the classifier" in page.locator(".verdict").first.inner_text()
         assert HOSTILE in page.inner_text("body")
         assert page.title() != "run"
         assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -88,7 +88,7 @@ def test_earlier_results_and_other_files_are_never_overwritten(explain, folder, 
     assert explain(folder, out=folder / "explained") == 0
     assert len(results(folder / "explained")) == 5
     assert explain(folder, "--target", "0.3", out=folder / "explained") == 2
-    assert "another target" in capsys.readouterr().err
+    assert "differs in target" in capsys.readouterr().err
     assert explain(folder / "a", out=folder / "b") == 2
 
 

@@ -169,8 +169,8 @@ class Curve:
     outputs = Outputs(kind="binary", names=["y"], explained=[0], thresholds=[0.5], units=[1])
     clipping_limit = 1
 
-    def __init__(self, function):
-        self.judge = function
+    def __init__(self, function, threshold=0.5):
+        self.judge, self.outputs = function, self.outputs.model_copy(update={"thresholds": [threshold]})
 
     def search(self, edit, target):
         start, edits = np.zeros((1, 1), np.float32), np.float32([[edit]])
@@ -190,6 +190,12 @@ def test_a_flip_is_left_alone_once_it_crosses_and_is_never_pushed_far():
     line = Curve(lambda x: 8 * x - 6)
     assert line.search(0.8, np.nan).strength[0] == 1
     assert line.search(0.7, np.nan).after[0, 0] == pytest.approx(0.95, abs=0.01)
+
+
+@pytest.mark.parametrize(("threshold", "aim"), [(0.08, 0.623), (0.99, 0.9995)])
+def test_a_flip_aims_at_19_times_the_odds_of_the_threshold(threshold, aim):
+    """A fixed 0.95 would not even cross the second threshold."""
+    assert Curve(lambda x: 8 * x - 6, threshold).search(0.7, np.nan).after[0, 0] == pytest.approx(aim, abs=0.002)
 
 
 def test_what_is_out_of_reach_or_not_finite_is_not_reached():

@@ -13,14 +13,24 @@ from hypothesis import strategies as st
 from pack_support import contents, dicom, packed, put, saved
 from PIL import Image
 
-from cfx_dist.data.images import encode_image, fit_image, list_images, load_image, read_image, unfit_edit
+from cfx_dist.data import images
+from cfx_dist.data.images import encode_image, fit_image, measure_image, unfit_edit
+from cfx_dist.data.intensity import choose_ranges
 from cfx_dist.data.phantom import draw
 from cfx_dist.errors import UserError
-from cfx_dist.storage import Location
 
 GREY = draw(np.random.default_rng(0), 96, effusion=True, tag=True).image[:80, :, 0]
 RGB = np.dstack([GREY] * 3)
 COLOUR = np.dstack([GREY, 255 - GREY, GREY // 2])
+
+
+def read_image(data, name, side=None):
+    """As in a data set of this one image."""
+    return images.read_image(data, name, choose_ranges(filter(None, [measure_image(data, name)])), side)
+
+
+def load_image(data, name, shape, fit):
+    return fit_image(read_image(data, name, max(shape[:2])), shape, fit)
 
 
 def deep(pixels, bits):
@@ -68,6 +78,9 @@ FORMS = {
     "14-in-16.tiff": saved(deep(GREY, 14), "TIFF"),
     "zero-is-white.tif": saved(deep(255 - GREY, 16), "TIFF", tiffinfo={262: 0}),
     "float.tif": saved(GREY.astype(np.float32) / 255, "TIFF"),
+    "plain.gif": saved(GREY, "GIF"),
+    "plain.jp2": saved(GREY, "JPEG2000"),
+    "plain.pgm": saved(GREY, "PPM"),
     "plain.bmp": saved(RGB, "BMP"),
     "lossy.webp": saved(RGB, "WEBP", quality=95),
     "plain.dcm": dicom(GREY),
@@ -93,15 +106,19 @@ def test_each_form_reads_as_the_same_grey_picture(name):
     pixels = read_image(FORMS[name], name)
     assert pixels.shape == (*GREY.shape, 1) and pixels.dtype == np.uint8
     assert np.abs(pixels[..., 0].astype(int) - GREY).mean() < 1.5
+    assert np.array_equal(images.read_image(FORMS[name], name, None), pixels)  # as for a model of format 1
 
 
 def test_each_form_packs_to_the_pixels_that_explain_would_load(tmp_path):
     strays = {".DS_Store": b"x", "._plain.png": b"x", "__MACOSX/plain.png": b"x", "Thumbs.db": b"x", "README": b"x"}
-    source = put(tmp_path / "in", FORMS | strays)
-    assert list_images(Location.of(source)) == sorted(FORMS)
+    forms = {name: data for name, data in FORMS.items() if not name.startswith(("16-bit", "14-in", "zero-is"))}
+    source = put(
+        tmp_path / "in",
+        {name: data + name.encode() * (data == FORMS["plain.png"]) for name, data in forms.items()} | strays,
+    )
     assert packed(source, tmp_path / "out", size="30x44").shape == [30, 44, 1]
     found = contents(tmp_path / "out")
-    assert sorted(found["name"]) == sorted(FORMS)
+    assert sorted(found["name"]) == sorted(forms)
     for name, values in zip(found["name"], found["values"], strict=True):
         assert np.array_equal(values, load_image(FORMS[name], name, (30, 44, 1), "stretch")[..., 0])
         assert np.abs(values.astype(int) - found["values"][0]).mean() < 1.5

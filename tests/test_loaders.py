@@ -101,7 +101,7 @@ def test_the_cache_is_used_only_under_its_cap(shards):
 def test_an_image_that_was_overwritten_is_a_clear_error(shards, tmp_path, kind):
     tar = shutil.copytree(shards, tmp_path / "copy") / "val-00000.tar"
     tar.write_bytes(tar.read_bytes().replace(b"\x89PNG", b"oops", 1))
-    with pytest.raises(UserError, match=r"A val shard in .* is damaged"):
+    with pytest.raises(UserError, match=r"val-00000\.tar is damaged"):
         Loader(Split.open(tmp_path / "copy", "val"), CPU, kind).first(100)
 
 
@@ -109,7 +109,7 @@ def test_a_shard_that_was_cut_short_is_named(shards, tmp_path):
     shutil.copytree(shards, tmp_path / "copy")
     tar = tmp_path / "copy" / "val-00001.tar"
     tar.write_bytes(tar.read_bytes()[:5000])
-    with pytest.raises(UserError, match=r"val-00001\.tar is missing or differs"):
+    with pytest.raises(UserError, match=r"val-00001\.tar is damaged"):
         Loader(Split.open(tmp_path / "copy", "val"), CPU).first(100)
 
 

@@ -39,7 +39,7 @@ def test_a_wrong_argument_is_named(folder, cfx, command, message):
     ("file", "content", "command"),
     [
         ("shards/test.parquet", "x", "explain joint shards --out out"),
-        ("shards/test-00000.idx", None, "explain joint shards --out out"),
+        ("shards/test-00000.tar", None, "explain joint shards --out out"),
         ("out/request.json", "x", "explain joint images --out out"),
         ("joint/inputs.json", "{", f"evaluate joint {MOVED}"),
         ("joint/scores.json", "{", f"export joint again.onnx {MOVED}"),

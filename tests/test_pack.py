@@ -16,6 +16,7 @@ from pack_support import contents, files_of, flat, packed, put, saved
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.manifest import SPLITS
 from cfx_dist.data.pool import IDLE_SECONDS
+from cfx_dist.data.shards import write_shard
 from cfx_dist.errors import UserError
 
 
@@ -25,16 +26,17 @@ def source(tmp_path):
 
 
 class Counting:
-    """A mapper that works backwards, counts its jobs, and may be interrupted."""
+    """A mapper that works backwards, counts the shards that it writes, and may be interrupted."""
 
     def __init__(self, stop_after=None):
         self.stop_after, self.done = stop_after, 0
 
     def __call__(self, function, jobs):
         for job in reversed(list(jobs)):
-            if self.done == self.stop_after:
-                raise KeyboardInterrupt
-            self.done += 1
+            if function is write_shard:
+                if self.done == self.stop_after:
+                    raise KeyboardInterrupt
+                self.done += 1
             yield function(job)
 
 
@@ -80,12 +82,12 @@ def test_other_settings_other_data_and_other_files_are_never_overwritten(source,
     out = tmp_path / "out"
     packed(source, out)
     before = files_of(out)
-    with pytest.raises(UserError, match=r"other settings \(size=8x8"):
+    with pytest.raises(UserError, match=r"differs in size \(8x8 there, 16x16 here"):
         packed(source, out, size=16)
     put(source, {"a/0.png": saved(np.eye(30, dtype=np.uint8))})
-    with pytest.raises(UserError, match="source has changed"):
+    with pytest.raises(UserError, match="differs in its images or labels"):
         packed(source, out)
-    with pytest.raises(UserError, match="already holds something else"):
+    with pytest.raises(UserError, match="holds files that are not packed data"):
         packed("phantom", source, count=9)
     assert files_of(out) == before
 

@@ -141,7 +141,7 @@ def test_webdataset_tars_bring_labels_patients_and_splits(tmp_path):
         return tarred(members)
 
     source = put(tmp_path / "in", {"train-0.tar": shard(range(30)), "test-0.tar": shard(range(30, 40))})
-    manifest = packed(source, tmp_path / "out")
+    manifest = packed(source, tmp_path / "out", labels="label,scores.size")
     found = contents(tmp_path / "out")
     assert manifest.finding == "label" and found["label:label"].tolist() == [n % 3 for n in range(40)]
     assert found["label:scores.size"].tolist() == [n / 2 for n in range(40)]

@@ -128,8 +128,7 @@ def test_vector_cae_learns_the_same_in_any_units(tmp_path):
 
 def test_cfx_explain_writes_vectors(vectors, tmp_path):
     job = Job(str(vectors / "cae"), [str(vectors / "data")], str(tmp_path), ExplainSettings(target="-1,3"))
-    job.follow(chunks := job.claim(), job.here(chunks))
-    job.finish()
+    job.run()
     assert np.load(tmp_path / "counterfactuals/test-00000/0000.2.npy").mean() == pytest.approx(3, abs=0.3)
 
 

@@ -20,9 +20,10 @@ class Brightness(torch.nn.Module):
     def forward(self, x):
         return 50 * (x.mean((1, 2, 3)) - {middle})[:, None]
 
-before, given = dict(os.environ), json.loads(sys.argv[1])
+before, given, random = dict(os.environ), json.loads(sys.argv[1]), torch.get_rng_state()
 first = cfx_dist.train("joint", Brightness(), **given)
 assert "flip_rate" in first and cfx_dist.train("joint", Brightness(), **given) == first
+assert torch.get_rng_state().equal(random)
 assert not [name for name in ("RAY_AUTH_TOKEN", "RAY_TMPDIR", "HOME") if os.environ.get(name) != before.get(name)]
 """
 
@@ -64,6 +65,17 @@ def test_two_workers_stay_on_loopback_and_ctrl_c_leaves_nothing(recorder, shards
     assert (tmp_path / "run/config.yaml").exists()
 
 
+def test_sigterm_saves_a_checkpoint_and_ends_cleanly(recorder, shards, tmp_path):
+    given = settings(data=shards, out="run", steps=10_000, batch_size=8, checkpoint_seconds=10_000)
+    with Command([BIN / "cfx", "train", "classifier", *given], recorder.env, tmp_path) as command:
+        command.until(lambda: "Training classifier" in command.output)
+        command.process.terminate()
+        assert command.wait() == 143, command.output
+    assert command.output.endswith("Stopped by SIGTERM. The same command goes on from here.\n")
+    assert_plain(command.output)
+    assert len(list(tmp_path.glob("run/checkpoints/step-*"))) == 1 and recorder.processes() == []
+
+
 def test_python_trains_against_a_module_twice_in_one_process(recorder, shards, tmp_path):
     import torch
 
@@ -81,12 +93,14 @@ def test_python_trains_against_a_module_twice_in_one_process(recorder, shards, t
 
 
 CLAIMED_GPU = """
-import functools
+import functools, os, ray
 from cfx_dist import UserError
 from cfx_dist.distributed import cluster, resources
 
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 cluster._init = functools.partial(cluster._init, num_gpus=1)
 with cluster.connected():
+    assert ray.cluster_resources()["CPU"] == 1
     print("works:", resources.working_gpus(None, lambda: None))
     print("old:", resources.working_gpus(None, lambda: "Too old."))
     try:
@@ -96,7 +110,7 @@ with cluster.connected():
 """
 
 
-def test_a_gpu_that_ray_counts_is_used_only_if_it_works(tmp_path):
+def test_a_private_ray_keeps_to_its_cpus_and_uses_a_gpu_only_if_it_works(tmp_path):
     recorder = Recorder(tmp_path / "recorder")
     with Command([sys.executable, "-c", CLAIMED_GPU], recorder.env | {"CUDA_VISIBLE_DEVICES": "0"}) as command:
         assert command.wait() == 0, command.output

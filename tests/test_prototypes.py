@@ -123,8 +123,7 @@ def test_cfx_explain_keeps_to_its_time_and_gives_each_image_a_status(digits, tmp
     for name, folder in (("slow", tmp_path / "slow"), ("usual", digits / "search")):
         options = ExplainSettings(search_seconds=0.01 if name == "slow" else None)
         job = Job(str(folder), [str(digits / "data")], str(tmp_path / f"{name}-out"), options)
-        job.follow(chunks := job.claim(), job.here(chunks))
-        job.finish()
+        job.run()
         with (tmp_path / f"{name}-out/results.csv").open() as file:
             statuses[name] = [row["status"] for row in csv.DictReader(file)]
     assert time.monotonic() - began < 60
@@ -153,6 +152,4 @@ def test_a_search_has_a_latent_plot_and_no_onnx_file(digits, tmp_path):
     assert "Latents on a plane" in (digits / "search/report.html").read_text()
     assert json.loads((digits / "search/scores.json").read_text())["slides"]["gain"]["mean"] > 0.3
     with pytest.raises(UserError, match="is a search, which has no ONNX form"):
-        export_again(
-            Location.of(digits / "search"), Location.of(tmp_path / "a.onnx"), "fp32", None, None, World.on_cpu()
-        )
+        export_again(Location.of(digits / "search"), Location.of(tmp_path / "a.onnx"), "fp32", {}, World.on_cpu())

@@ -95,7 +95,7 @@ def test_a_recipe_trains_saves_loads_and_matches_its_export(recipe, finished):
 
 def test_batch_normalisation_exports_in_half_precision(finished, tmp_path):
     folder, half = finished("thesis/joint"), tmp_path / "half.onnx"
-    export_again(Location.of(folder), Location.of(half), "fp16", None, None, World.on_cpu())
+    export_again(Location.of(folder), Location.of(half), "fp16", {}, World.on_cpu())
     assert half.stat().st_size < 0.7 * (folder / "model.onnx").stat().st_size
 
 

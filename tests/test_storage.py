@@ -9,6 +9,7 @@ import pytest
 from moto.server import DomainDispatcherApplication, ThreadedMotoServer
 from pack_support import flat, packed, tarred
 
+from cfx_dist.data.split import Split
 from cfx_dist.errors import UserError
 from cfx_dist.storage import Location
 
@@ -93,6 +94,52 @@ def test_workers_that_want_a_shard_at_once_fetch_it_once(bucket, tmp_path, monke
     with ThreadPoolExecutor(4) as pool:
         copies = list(pool.map(lambda _: (together.wait(), shard.local())[1], range(4)))
     assert len(fetches) == 1 and {copy.read_text() for copy in copies} == {"images"}
+
+
+def test_a_damaged_copy_in_the_cache_is_fetched_again_and_a_damaged_shard_is_not_kept(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("CFX_CACHE", str(tmp_path))
+    packed("phantom", bucket / "cached", count=20)
+    split, shard = Split.open(bucket / "cached", "test"), bucket / "cached/test-00000.tar"
+    whole = split.shard_file(0).read_bytes()
+    split.shard_file(0).write_bytes(whole[:-1] + b"x")
+    assert split.shard_file(0).read_bytes() == whole
+    split.shard_file(0).unlink()
+    shard.write(whole[:-1] + b"x")
+    with pytest.raises(UserError, match=r"s3://.*test-00000\.tar.* is damaged"):
+        split.shard_file(0)
+    packed("phantom", bucket / "cached", count=20)
+    assert split.shard_file(0).read_bytes() == whole
+
+
+@pytest.mark.parametrize("mode", [0o755, 0o1777])
+def test_nobody_else_can_read_a_cached_copy(bucket, tmp_path, monkeypatch, mode):
+    tmp_path.chmod(mode)
+    monkeypatch.setenv("CFX_CACHE", str(tmp_path))
+    (bucket / "private").write("patients")
+    assert not (bucket / "private").local().parent.stat().st_mode & 0o077
+    assert tmp_path.stat().st_mode & 0o1777 == {0o755: 0o700, 0o1777: 0o1777}[mode]
+
+
+def test_a_folder_has_one_holder_and_a_dead_one_is_replaced(folder, monkeypatch):
+    from cfx_dist import locks
+
+    monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.1)
+    with locks.locked(folder), pytest.raises(UserError, match="Another command is writing"), locks.locked(folder):
+        pass
+    (folder / ".cfx-lock").write("left by a command that was killed")
+    with locks.locked(folder) as confirm:
+        confirm()
+    assert folder.files() == [] and not (folder / ".cfx-lock").exists()
+
+
+def test_a_command_that_lost_its_lock_on_an_object_store_does_not_finish_the_folder(bucket):
+    def taken_over(function, jobs):
+        (bucket / "lost/.cfx-lock").write("another holder")
+        return map(function, jobs)
+
+    with pytest.raises(UserError, match="has taken over"):
+        packed("phantom", bucket / "lost", taken_over, count=20)
+    assert not (bucket / "lost/manifest.json").exists()
 
 
 @pytest.mark.parametrize("kind", ["table", "tar"])

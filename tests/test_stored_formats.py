@@ -58,15 +58,15 @@ def test_the_runs_weights_draw_the_same(stored):
 @EACH_VERSION
 def test_the_run_resumes_from_its_checkpoint(stored, tmp_path):
     run = shutil.copytree(stored / "joint", tmp_path / "joint")
-    (run / "scores.json").unlink()
+    weights = load_file((run / "model.safetensors").rename(tmp_path / "weights"))
     method = train(workbench(run / "config.yaml", data=V1 / "shards", classifier=V1 / "classifier", out=run))
-    assert all(value.equal(method.state_dict()[name]) for name, value in load_file(run / "model.safetensors").items())
+    assert all(value.equal(method.state_dict()[name]) for name, value in weights.items())
 
 
 @EACH_VERSION
 def test_a_run_that_was_cut_short_trains_on(stored, tmp_path):
     run = shutil.copytree(stored / "joint", tmp_path / "joint")
-    (run / "scores.json").unlink()
+    (run / "model.safetensors").unlink()
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("\nsteps: 150", "\nsteps: 160"))
     train(workbench(run / "config.yaml", data=V1 / "shards", classifier=V1 / "classifier", out=run))
     *_, before, after = read_history(Location.of(run))

@@ -79,7 +79,7 @@ def test_other_settings_or_inputs_are_refused_by_name(joint, shards, tmp_path):
     joint()
     with pytest.raises(UserError, match=r"gate_weight \(0.1 there, 0.5 here\)"):
         joint(gate_weight=0.5)
-    with pytest.raises(UserError, match=r"method \(joint there\)"):
+    with pytest.raises(UserError, match=r"method \(joint there"):
         joint(recipe="image-residual")
     run("classifier", data=shards, out=tmp_path / "other", labels="tag", steps=60)
     with pytest.raises(UserError, match=r"classifier \(other contents\)"):

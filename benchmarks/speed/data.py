@@ -8,7 +8,7 @@ from case import CORES
 from common import cfx
 from PIL import Image
 
-from cfx_dist.data.images import encode_image, load_image
+from cfx_dist.data.images import encode_image, fit_image, read_image
 from cfx_dist.data.manifest import Manifest
 from cfx_dist.data.split import Split
 from cfx_dist.storage import Location
@@ -71,7 +71,11 @@ def loading(case):
 def codec_rate(case, encode):
     """Decoding and encoding alone on one core, times the cores."""
     contents = [file.read_bytes() for file in case.files[:50]]
-    return CORES * case.rate(lambda: len([encode(load_image(data, "", case.shape, "stretch")) for data in contents]))
+
+    def one(data):
+        return encode(fit_image(read_image(data, "", None, case.side), case.shape, "stretch"))
+
+    return CORES * case.rate(lambda: len(list(map(one, contents))))
 
 
 def packing(case):

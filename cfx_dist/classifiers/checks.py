@@ -1,46 +1,122 @@
 """Runs the classifier on real images before training, and stops with the likely cause when it is misread."""
 
-from collections.abc import Iterable
-
 import numpy as np
 import torch
-from scipy.stats import rankdata
 from torch import Tensor
 
 from cfx_dist import console
+from cfx_dist.classifiers.agreement import (
+    LEAST_OF_A_CLASS,
+    MOST_SEARCHED,
+    agreement,
+    are_independent,
+    better_order,
+    rows_of_each_class,
+    truths_of,
+)
+from cfx_dist.classifiers.alternatives import better_preprocessing
 from cfx_dist.classifiers.classifier import Classifier
-from cfx_dist.config.classifier import ClassifierSettings, Outputs
+from cfx_dist.classifiers.description import Description, as_settings
+from cfx_dist.classifiers.gradients import gradient_problem
+from cfx_dist.classifiers.loading import SAMPLE, resolved_preprocessing
+from cfx_dist.config.classifier import PREPROCESSING, ClassifierSettings, Outputs
 from cfx_dist.data.augment import to_float
-from cfx_dist.data.loaders import Batch
-from cfx_dist.data.manifest import Manifest
+from cfx_dist.data.loaders import Loader
 from cfx_dist.errors import UserError
 
-LEAST_IMAGES = 256
-LEAST_OF_A_CLASS = 10
-_PREPROCESSING = "it expects other input: check classifier.pixel_range, .mean, .std and .size"
+BATCH = 64
+AT_CHANCE = 0.6  # the area under the ROC curve
+_OTHER_INPUT = "it expects other input: check classifier.pixel_range, .mean, .std, .size and .weights"
+_OTHER_TASK = "If it was trained for another task than these labels, set classifier.check_accuracy=false."
 
 
-def check_classifier(
-    classifier: Classifier, settings: ClassifierSettings, manifest: Manifest, batches: Iterable[Batch]
+@torch.no_grad()
+def check_classifier(classifier: Classifier, settings: ClassifierSettings, train: Loader) -> None:
+    """Says how the classifier is read, and stops if real images or their labels show that this is wrong."""
+    outputs, split = classifier.outputs, train.split
+    preprocessing = resolved_preprocessing(settings, classifier, split.shape)
+    console.say(Description(preprocessing, outputs, []).reading)
+    truths = truths_of(outputs, split.manifest, split.labels[:MOST_SEARCHED])
+    rows = rows_of_each_class(truths[:, outputs.explained], max(LEAST_OF_A_CLASS, 64 // len(outputs.explained)), SAMPLE)
+    batch, truths = train.take(rows), truths[rows]
+    scores = torch.cat([classifier.scores(to_float(part)).float() for part in batch.images.split(BATCH)])
+    log_odds = classifier.readout(scores)
+    _check_function(classifier, to_float(batch.images[:16]), log_odds[:16])
+    yes_or_no = batch.labels[:, [label.kind == "binary" for label in split.manifest.labels]]
+    _check_kind(classifier, settings, scores.cpu().numpy(), yes_or_no.cpu().numpy(), truths)
+
+    found = agreement(outputs, log_odds.cpu().numpy(), truths) if settings.check_accuracy else None
+    if settings.check_accuracy and (names := better_order(outputs, log_odds.cpu().numpy(), truths)):
+        raise UserError(
+            "The packed labels show that the classifier has its outputs in another order than "
+            f"{','.join(outputs.names)}. Set classifier.names={','.join(names)}. {_OTHER_TASK}"
+        )
+    if found and not _knows_its_input(classifier, settings):
+        either_way = outputs.kind == "binary" and not settings.names and "sides" not in classifier.network.hints
+        if better := better_preprocessing(classifier, preprocessing, batch.images, truths, found, either_way):
+            raise UserError(
+                f"The classifier does clearly better on the packed labels with {as_settings(better[0], 'classifier.')} "
+                f"({better[1]}) than as it is read now ({found}). Give the preprocessing that it was trained with. "
+                "If you are sure of the present one, set classifier.check_accuracy=false."
+            )
+    _check_all_classes_occur(classifier, log_odds, train)
+    if found and found.area < 1 - AT_CHANCE and outputs.kind == "binary":
+        classes = ",".join(outputs.side_name(0, positive) for positive in (True, False))
+        raise UserError(
+            f"The classifier's output is the opposite of its name ({found}). Set classifier.names={classes}. "
+            f"{_OTHER_TASK}"
+        )
+    if found and found.area < AT_CHANCE:
+        raise UserError(
+            f"The classifier is at chance on the packed labels ({found}). Probably {_OTHER_INPUT}, or "
+            f"classifier.names is in another order. {_OTHER_TASK}"
+        )
+    if found:
+        console.say(f"Against the labels of {len(rows):,} training images: {found}.")
+
+
+def _knows_its_input(classifier: Classifier, settings: ClassifierSettings) -> bool:
+    """A run of `cfx train classifier` does, unless the settings override it."""
+    return "names" in classifier.network.hints and not any(getattr(settings, key) for key in PREPROCESSING)
+
+
+def _check_kind(
+    classifier: Classifier, settings: ClassifierSettings, scores: np.ndarray, yes_or_no: np.ndarray, truths: np.ndarray
 ) -> None:
-    """Reads `batches` until every explained answer has come up, which for a rare finding takes many."""
-    answers, labels = [], []
-    for batch in batches:
-        x = to_float(batch.images)
-        with torch.no_grad():
-            answers.append(classifier(x))
-        labels.append(batch.labels)
-        if sum(map(len, answers)) >= LEAST_IMAGES and not _missing_answer(classifier.outputs, torch.cat(answers)):
-            break
-    log_odds = torch.cat(answers)
+    kind, stated = classifier.outputs.kind, settings.kind or classifier.network.hints.get("kind")
+    if (
+        kind != "regression"
+        and scores.shape[1] == 1
+        and scores.min() >= 0
+        and scores.max() > 1
+        and not (scores % 1).any()
+    ):
+        raise UserError("The classifier returns class numbers, which are no scores. Return logits or probabilities.")
+    if not stated and settings.returns == "logits" and scores.shape[1] == 2 and are_independent(scores, yes_or_no):
+        raise UserError(
+            "The classifier has two outputs that do not behave like the two classes of a softmax. Set "
+            "classifier.kind=labels if they are independent findings, and classifier.kind=binary if they are not."
+        )
+    both = np.nansum(truths, 1) > 1
+    if kind == "softmax" and settings.check_accuracy and both.mean() > 0.02:
+        first, second, *_ = np.array(classifier.outputs.names)[truths[both.argmax()] == 1]
+        raise UserError(
+            f"classifier.kind=softmax, but {first} and {second} are independent labels in the data, where an image "
+            "may have both. Set classifier.kind=labels."
+        )
+
+
+def _check_all_classes_occur(classifier: Classifier, log_odds: Tensor, train: Loader) -> None:
+    """Reads on until every explained class has been predicted, which for a rare finding takes many images."""
+    batches = train.read(np.arange(len(train.split))[SAMPLE:MOST_SEARCHED], BATCH)
+    while _missing_answer(classifier.outputs, log_odds) and (batch := next(batches, None)):
+        log_odds = torch.cat([log_odds, classifier(to_float(batch.images))])
     check_answers(classifier, log_odds)
-    _check_function(classifier, x[:16], answers[-1][:16])
-    _check_labels(classifier.outputs, settings, manifest, log_odds.cpu().numpy(), torch.cat(labels).cpu().numpy())
 
 
 def check_answers(classifier: Classifier, log_odds: Tensor) -> None:
     if not log_odds.isfinite().all():
-        raise UserError(f"The classifier's output is not finite for some training images. Perhaps {_PREPROCESSING}.")
+        raise UserError(f"The classifier's output is not finite for some training images. Perhaps {_OTHER_INPUT}.")
     if missing := _missing_answer(classifier.outputs, log_odds):
         output, answer = missing
         values = classifier.readout.to_value(log_odds)[:, output]
@@ -49,7 +125,7 @@ def check_answers(classifier: Classifier, log_odds: Tensor) -> None:
             fix = "choose classes that occur, with classifier.outputs"
         raise UserError(
             f"The classifier never answers '{answer}' on {len(values):,} training images: that output stays between "
-            f"{values.min():.3g} and {values.max():.3g}. Either {fix}, or {_PREPROCESSING}."
+            f"{values.min():.3g} and {values.max():.3g}. Either {fix}, or {_OTHER_INPUT}."
         )
 
 
@@ -64,59 +140,18 @@ def _missing_answer(outputs: Outputs, log_odds: Tensor) -> tuple[int, str] | Non
 
 
 def _check_function(classifier: Classifier, x: Tensor, answers: Tensor) -> None:
-    with torch.no_grad():
-        again = classifier(x[:3])
-    if not torch.allclose(again, answers[:3], atol=0.02, rtol=0.02, equal_nan=True):
+    if not torch.allclose(classifier(x[:3]), answers[:3], atol=0.02, rtol=0.02, equal_nan=True):
         raise UserError(
             "The classifier answers differently for the same image in another batch, so it was probably saved in "
             "training mode, with dropout or batch statistics on. Call `model.eval()` and export it again."
         )
     if not classifier.network.differentiable:
         return
-    x = x.clone().requires_grad_()
-    with torch.enable_grad():
-        total = classifier(x)[:, classifier.outputs.explained].square().sum()
-        (gradient,) = torch.autograd.grad(total, x, allow_unused=True) if total.requires_grad else (None,)
-    if gradient is None or not gradient.isfinite().all() or not gradient.any():
+    if problem := gradient_problem(
+        lambda images: classifier(images)[:, classifier.outputs.explained].square().sum(1), x
+    ):
         raise UserError(
-            f"The classifier's gradient is {'missing' if gradient is None or not gradient.any() else 'not finite'}: "
+            f"The classifier's gradient is {problem}: "
             "look for detach, no_grad, rounding or a square root of 0 in it. Or hand it over as a plain function of "
             "numpy images (classifier=module:function), and a student network will supply the gradient."
         )
-
-
-def _check_labels(
-    outputs: Outputs, settings: ClassifierSettings, manifest: Manifest, log_odds: np.ndarray, labels: np.ndarray
-) -> None:
-    """Compare each output with the packed label of its name, by the area under the ROC curve."""
-    if not settings.check_accuracy:
-        return
-    truths: dict[str, np.ndarray] = {}
-    for label, values in zip(manifest.labels, labels.T, strict=True):
-        unknown = np.where(np.isnan(values), np.nan, 0)
-        if label.kind == "classes":
-            truths |= {name: unknown + (values == number) for number, name in enumerate(label.classes)}
-        elif not np.isnan(values).all():
-            truths[label.name] = unknown + (values > (np.nanmedian(values) if label.kind == "value" else 0.5))
-    if outputs.kind == "softmax" and len(matched := [x for x in manifest.labels if x.name in outputs.names]) > 1:
-        raise UserError(
-            f"classifier.kind=softmax, but {matched[0].name} and {matched[1].name} are independent labels in the "
-            "data. Set classifier.kind=labels."
-        )
-    areas = []
-    for output in outputs.explained:
-        truth = truths.get(outputs.names[output], np.full(len(labels), np.nan))
-        known = ~np.isnan(truth)
-        positives, negatives = (truth == 1).sum(), (truth == 0).sum()
-        if min(positives, negatives) >= LEAST_OF_A_CLASS:
-            ranks = rankdata(log_odds[known, output])[truth[known] == 1]
-            area = (ranks.mean() - (positives + 1) / 2) / negatives
-            areas.append(max(area, 1 - area) if outputs.kind == "binary" else area)
-    if areas and np.mean(areas) < 0.6:
-        raise UserError(
-            f"The classifier is at chance on the packed labels (area under the ROC curve {np.mean(areas):.2f}). "
-            f"Probably {_PREPROCESSING}, or classifier.names is in another order. If it was trained for another "
-            "task than these labels, set classifier.check_accuracy=false."
-        )
-    if areas:
-        console.say(f"The classifier agrees with the packed labels: area under the ROC curve {np.mean(areas):.2f}.")

@@ -1,6 +1,6 @@
 """The frozen classifier as the rest of the product sees it: images in, log-odds out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from cfx_dist.classifiers.devices import autocast
 from cfx_dist.config.classifier import Outputs
+from cfx_dist.errors import UserError
 
 TINY = 1e-30
 
@@ -69,6 +70,9 @@ class Network:
     differentiable: bool = True
     onnx: bytes | None = None  # its own graph, if it came as one
     function: Callable[..., object] | None = None  # a plain callable, which cannot go into an ONNX file
+    hashed_whole: bool = False  # whether the fingerprint covers all that it computes, as that of a file does
+    key: str | None = None  # which of several results holds the scores
+    other_results: list[str] = field(default_factory=list)  # the names of those that are not read
 
     @property
     def compiles(self) -> bool:
@@ -77,10 +81,35 @@ class Network:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Raw scores [N, K]."""
+        if not torch.compiler.is_compiling() and len(x) == 1:  # Many models squeeze a lone image's batch axis away.
+            return self(torch.cat([x, x]))[:1]
         scores = self.module(x)
-        scores = getattr(scores, "logits", scores)
-        scores = scores[0] if isinstance(scores, tuple | list) else scores
+        if not isinstance(scores, Tensor):
+            results = named_results(scores)
+            scores = results[choose_result(list(results), self.key, first=isinstance(scores, tuple | list))]
         return scores.flatten(1) if scores.ndim > 1 else scores[:, None]
+
+
+def named_results(returned: Any) -> dict[str, Tensor]:
+    """The tensors in what a model returned: a mapping, an object such as a named tuple, or a sequence."""
+    if hasattr(returned, "_asdict"):
+        returned = returned._asdict()
+    elif isinstance(returned, tuple | list):
+        returned = dict(enumerate(returned))
+    elif not isinstance(returned, Mapping):
+        returned = {"logits": returned.logits} if hasattr(returned, "logits") else vars(returned)
+    return {str(name): value for name, value in returned.items() if isinstance(value, Tensor)}
+
+
+def choose_result(names: list[str], key: str | None, first: bool) -> str:
+    """The result that holds the scores. `first` says whether the results have an order to fall back on."""
+    if key is None and names and ("logits" in names or first or len(names) == 1):
+        return "logits" if "logits" in names else names[0]
+    if key in names:
+        return key
+    if key and key.isdecimal() and int(key) < len(names):
+        return names[int(key)]
+    raise UserError(f"The classifier returns {', '.join(names) or 'no tensor'}. Name its scores with classifier.key.")
 
 
 def size_hints(input_shape: Sequence[int]) -> dict[str, Any]:

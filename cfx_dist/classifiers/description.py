@@ -31,17 +31,28 @@ class Description:
     confusion: list[Confusion]
 
     def __str__(self) -> str:
+        tables = [str(table) for table in self.confusion] or ["No packed label matches an output, so no accuracy."]
+        return "\n".join([self.reading, *tables])
+
+    @property
+    def reading(self) -> str:
         outputs = self.outputs
-        settings = (f"{key}={','.join(f'{n:g}' for n in np.ravel(value))}" for key, value in self.preprocessing.items())
-        lines = [f"Preprocessing: {' '.join(settings) or 'none'}", f"Kind of output: {outputs.kind}"]
+        lines = [f"Preprocessing: {as_settings(self.preprocessing) or 'none'}", f"Kind of output: {outputs.kind}"]
         if outputs.kind == "softmax":
             lines.append(f"Classes: {', '.join(outputs.names[output] for output in outputs.explained)}")
         else:
             for output in outputs.explained:
                 below, above = (outputs.side_name(output, up) for up in (False, True))
                 lines.append(f"Classes: {below}, {above} (above {outputs.thresholds[output]:.3g})")
-        tables = [str(table) for table in self.confusion] or ["No packed label matches an output, so no accuracy."]
-        return "\n".join(lines + tables)
+        return "\n".join(lines)
+
+
+def as_settings(values: dict[str, Any], prefix: str = "") -> str:
+    """As they are typed in a command."""
+    texts = (
+        value if isinstance(value, str) else ",".join(f"{n:g}" for n in np.ravel(value)) for value in values.values()
+    )
+    return " ".join(f"{prefix}{key}={text}" for key, text in zip(values, texts, strict=True))
 
 
 def confusion_tables(outputs: Outputs, manifest: Manifest, log_odds: np.ndarray, labels: np.ndarray) -> list[Confusion]:

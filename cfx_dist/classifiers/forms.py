@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -18,8 +17,10 @@ from cfx_dist.classifiers.devices import move
 from cfx_dist.classifiers.functions import FUNCTION, anchored_function, import_classifier
 from cfx_dist.classifiers.onnx_models import open_onnx
 from cfx_dist.classifiers.programs import open_program
-from cfx_dist.config.classifier import ClassifierSettings
+from cfx_dist.classifiers.weights import load_weights, read_weights, renamed
+from cfx_dist.config.classifier import PREPROCESSING, ClassifierSettings
 from cfx_dist.data.tensors import load_model, under
+from cfx_dist.disk import sha256_of
 from cfx_dist.errors import UserError, first_line
 from cfx_dist.storage import Location
 
@@ -33,9 +34,40 @@ def anchored(path: str) -> str:
     return str(Location.of(path)) if Location.of(path).exists() else path
 
 
+def runs_code(path: str) -> bool:
+    """Whether opening this classifier can run code that came with it."""
+    file = Location.of(path)
+    return bool(FUNCTION.fullmatch(path)) or (file.exists() and not file.is_dir() and file.suffix != ".onnx")
+
+
+def check_weights(settings: ClassifierSettings, given: Given | None) -> None:
+    """Refuse weights that would be ignored, and a model that has none."""
+    if given is not None:
+        return
+    if not FUNCTION.fullmatch(settings.path):
+        if settings.weights and Location.of(settings.path).exists():
+            raise UserError(
+                f"classifier={settings.path} holds its own weights, so classifier.weights does not apply. Omit it, or "
+                "name the architecture instead: classifier=TIMM_NAME or classifier=module:function."
+            )
+    elif not settings.weights and isinstance(model := import_classifier(settings.path), nn.Module):
+        again = import_classifier(settings.path)
+        if isinstance(again, nn.Module) and _digest(again) != _digest(model):
+            raise UserError(
+                f"classifier={settings.path} builds a model with random weights. Name its trained ones with "
+                "classifier.weights=FILE, or load them in the function."
+            )
+
+
 def open_network(
     settings: ClassifierSettings, shape: Sequence[int], device: torch.device, given: Given | None
 ) -> Network:
+    network = _open(settings, shape, device, given)
+    network.key = settings.key
+    return network
+
+
+def _open(settings: ClassifierSettings, shape: Sequence[int], device: torch.device, given: Given | None) -> Network:
     path = settings.path
     if given is not None:
         return _from_python(copy.deepcopy(given) if isinstance(given, nn.Module) else given, settings, device)
@@ -45,8 +77,8 @@ def open_network(
     if location.is_dir():
         return _from_run(location, shape, device)
     if location.exists():
-        return _from_file(location, device)
-    if path.startswith(("hf-hub:", "timm/")) or timm_models.architecture(path):
+        return _from_file(location, settings.key, device)
+    if timm_models.is_timm_name(path):
         return _from_timm(settings, device)
     raise UserError(
         f"classifier={path}: no such run or file, and no such timm model. Give a run's folder, a .onnx, .pt2 or "
@@ -68,22 +100,21 @@ def _from_run(run: Location, shape: Sequence[int], device: torch.device) -> Netw
     if predicts["kind"] == "regression":
         module = _Rescaled(module, tensors["spread"], tensors["centre"])
     hints = predicts | ({"size": own_shape[:2], "channels": own_shape[2]} if len(own_shape) == 3 else {})
-    return Network(module.eval().to(device), _digest(module), hints)
+    return Network(module.eval().to(device), _digest(module), hints, hashed_whole=True)
 
 
-def _from_file(file: Location, device: torch.device) -> Network:
+def _from_file(file: Location, key: str | None, device: torch.device) -> Network:
     path = file.local()
-    with path.open("rb") as stream:
-        fingerprint = hashlib.file_digest(stream, "sha256").hexdigest()
+    fingerprint = sha256_of(path)
     try:
         if file.suffix == ".onnx":
-            return open_onnx(path, fingerprint)
+            return open_onnx(path, fingerprint, key)
         members = zipfile.ZipFile(path).namelist() if zipfile.is_zipfile(path) else []
         if any(name.endswith("constants.pkl") for name in members):
             from torch.jit._serialization import load  # torch 2.16 has no public name for it
 
             with warnings.catch_warnings(action="ignore"):
-                return Network(move(load(path, map_location=device).eval(), device), fingerprint)
+                return Network(move(load(path, map_location=device).eval(), device), fingerprint, hashed_whole=True)
         if any(name.endswith("archive_format") for name in members):
             return open_program(path, fingerprint, device)
     except UserError:
@@ -103,7 +134,7 @@ def _from_timm(settings: ClassifierSettings, device: torch.device) -> Network:
     hints = {"mean": card["mean"], "std": card["std"], "size": card["input_size"][1:], "kind": "softmax"}
     if settings.weights:
         # A fine-tuned model has its own number of outputs, and perhaps of channels.
-        weights = read_weights(settings.weights)
+        weights = renamed(read_weights(settings.weights), module.state_dict())
         head, first = (weights.get(f"{card[part]}.weight") for part in ("classifier", "first_conv"))
         if head is not None and first is not None:
             module = timm_models.create(settings.path, False, num_classes=len(head), in_chans=first.shape[1])
@@ -116,38 +147,17 @@ def _from_timm(settings: ClassifierSettings, device: torch.device) -> Network:
 
 def _from_python(model: Given, settings: ClassifierSettings, device: torch.device) -> Network:
     if not isinstance(model, nn.Module):
-        if changed := [
-            k for k in ("pixel_range", "mean", "std", "size", "channels", "weights") if getattr(settings, k)
-        ]:
+        if changed := [k for k in (*PREPROCESSING, "weights") if getattr(settings, k) not in (None, "rgb")]:
             raise UserError(
                 f"classifier.{changed[0]} does not apply to a plain function, which gets float32 [N, C, H, W] in "
                 "[0, 1] as packed. Do that step inside the function."
             )
         return Network(_Called(model), "a function", differentiable=False, function=model)
     if settings.weights:
-        try:
-            model.load_state_dict(read_weights(settings.weights))
-        except RuntimeError as error:
-            reason = " ".join(str(error).split())[:300]
-            raise UserError(f"classifier.weights={settings.weights} do not fit {settings.path}: {reason}") from None
+        load_weights(model, settings.weights, settings.path)
     for module in model.modules():
         module.training = False  # a loaded torch.export program refuses `.eval()`
     return Network(move(model, device), _digest(model))
-
-
-def read_weights(address: str) -> dict[str, Tensor]:
-    file = Location.of(address)
-    try:
-        if not zipfile.is_zipfile(file.local()) and file.suffix not in (".pt", ".pth"):
-            stored: dict[str, Any] = safetensors.torch.load_file(file.local())
-        else:
-            stored = torch.load(file.local(), map_location="cpu", weights_only=True)
-        stored = stored.get("state_dict", stored)
-        return {name.removeprefix("module."): tensor for name, tensor in stored.items()}
-    except Exception as error:  # each loader has errors of its own
-        raise UserError(
-            f"classifier.weights={file} cannot be read: {first_line(error)} Save `model.state_dict()` as safetensors."
-        ) from None
 
 
 def _digest(module: nn.Module) -> str:

@@ -4,8 +4,12 @@ import importlib
 import inspect
 import re
 import sys
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from cfx_dist.errors import UserError
@@ -20,19 +24,30 @@ def anchored_function(address: str) -> str:
     return f"{file.resolve()}:{name}" if module and file.exists() else address
 
 
+def _import_file(file: Path) -> ModuleType:
+    """A file inside a package is imported as part of it, so that its own imports work."""
+    file = file.resolve(strict=True)
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+    sys.path += [str(root)] * (str(root) not in sys.path)
+    name = ".".join(file.relative_to(root).with_suffix("").parts)
+    with suppress(ImportError, ValueError):
+        if (usual := find_spec(name)) and usual.origin and Path(usual.origin).resolve() == file:
+            return importlib.import_module(name)
+    # The name belongs to another module, such as a `model.py` in another folder.
+    spec: Any = spec_from_file_location(f"{name}_{zlib.crc32(bytes(file)):x}", file)
+    if spec.name not in sys.modules:
+        sys.modules[spec.name] = module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
+    return sys.modules[spec.name]
+
+
 def import_classifier(address: str) -> Callable[..., Any]:
     """What `address` stands for: a model, a function of images, or a function without arguments that builds either."""
     if not FUNCTION.fullmatch(address):
         raise UserError(f"classifier={address} is not of the form module:function.")
     module, _, name = anchored_function(address).rpartition(":")
-    if module.endswith(".py"):
-        file = Path(module)
-        # A file inside a package is imported as part of it, so that its own imports work.
-        root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
-        sys.path.append(str(root))
-        module = ".".join(file.relative_to(root).with_suffix("").parts)
     try:
-        found = getattr(importlib.import_module(module), name)
+        found = getattr(_import_file(Path(module)) if module.endswith(".py") else importlib.import_module(module), name)
         if inspect.isfunction(found) or inspect.isclass(found):
             parameters = inspect.signature(found).parameters.values()
             if not any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters):

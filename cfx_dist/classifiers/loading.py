@@ -1,23 +1,33 @@
 """From classifier settings and real images to a frozen Classifier whose outputs are understood."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from cfx_dist.classifiers.agreement import is_opposed, rows_of_each_class
 from cfx_dist.classifiers.classifier import Classifier, Network, Readout
 from cfx_dist.classifiers.forms import Given, open_network
 from cfx_dist.classifiers.onnx_models import convert_for_gradients
-from cfx_dist.config.classifier import ClassifierSettings, Kind, Outputs
+from cfx_dist.config.classifier import PREPROCESSING, ClassifierSettings, Kind, Outputs
 from cfx_dist.data.augment import to_float
-from cfx_dist.data.loaders import Batch
+from cfx_dist.data.loaders import Batch, Loader
 from cfx_dist.data.manifest import Label, Manifest
 from cfx_dist.errors import UserError, first_line, suggest
 from cfx_dist.nets.classifiers import Preprocess
 
 SAMPLE = 256
+OF_EACH_CLASS = 32
 MOST_EXPLAINED = 32
+
+
+def sample_of(train: Loader) -> Batch:
+    """The first images, and after them enough of a rare finding to show which way the classifier's output points."""
+    manifest = train.split.manifest
+    finding = [label.name == manifest.finding and label.kind == "binary" for label in manifest.labels]
+    return train.take(rows_of_each_class(train.split.labels[:, finding], OF_EACH_CLASS, SAMPLE))
 
 
 @torch.no_grad()
@@ -36,14 +46,37 @@ def load_classifier(
         convert_for_gradients(network, preprocess(x[:8]).contiguous())
     if outputs is None:
         scores = torch.cat([network(preprocess(part).contiguous()).float() for part in x.split(32)])
-        outputs = _outputs(settings, network.hints, manifest, scores, sample.labels)
+        outputs = _outputs(settings, network, manifest, scores, sample.labels)
     return Classifier(network, preprocess, outputs, x.device, settings.returns == "probabilities")
 
 
 def stated_preprocessing(settings: ClassifierSettings, network: Network) -> dict[str, Any]:
     """What the settings or, failing them, the model itself say about its input."""
     stated = network.hints | settings.model_dump(exclude_none=True)
-    return {key: stated[key] for key in ("pixel_range", "mean", "std", "size", "channels") if key in stated}
+    return {key: stated[key] for key in PREPROCESSING if key in stated}
+
+
+def resolved_preprocessing(
+    settings: ClassifierSettings, classifier: Classifier, shape: Sequence[int]
+) -> dict[str, Any]:
+    """Every step, with its default filled in. Vectors have none."""
+    if len(shape) == 1:
+        return {}
+    defaults = {
+        "pixel_range": [0, 1],
+        "mean": [0],
+        "std": [1],
+        "size": shape[:2],
+        "channels": 0,
+        "channel_order": "rgb",
+    }
+    values: dict[str, Any] = defaults | stated_preprocessing(settings, classifier.network)
+    return values | {"size": (list(values["size"]) * 2)[:2], "channels": classifier.preprocess.channels}
+
+
+def build_preprocess(values: dict[str, Any]) -> Preprocess:
+    size: Any = (list(values.get("size", ())) * 2)[:2]
+    return Preprocess(**values | {"size": size})
 
 
 def _preprocessing(settings: ClassifierSettings, network: Network, x: Tensor) -> nn.Module:
@@ -51,14 +84,14 @@ def _preprocessing(settings: ClassifierSettings, network: Network, x: Tensor) ->
     chosen = stated_preprocessing(settings, network)
     candidates: list[nn.Module] = [nn.Identity()]
     if x.ndim == 4:
-        options = {key: chosen[key] for key in ("pixel_range", "mean", "std") if key in chosen}
-        size = (list(chosen["size"]) * 2)[:2] if "size" in chosen else None
         channels = [chosen["channels"]] if "channels" in chosen else [x.shape[1], 4 - x.shape[1]]
-        candidates = [Preprocess(count, size, **options).to(x.device) for count in channels]
+        candidates = [build_preprocess(chosen | {"channels": count}).to(x.device) for count in channels]
     problems = []
     for preprocess in candidates:
         try:
             scores = network(preprocess(x).contiguous())
+        except UserError:
+            raise
         except Exception as error:  # the user's model may raise anything
             problems.append(first_line(error))
             continue
@@ -78,11 +111,11 @@ def _preprocessing(settings: ClassifierSettings, network: Network, x: Tensor) ->
 
 
 def _outputs(
-    settings: ClassifierSettings, hints: dict[str, Any], manifest: Manifest, scores: Tensor, labels: Tensor
+    settings: ClassifierSettings, network: Network, manifest: Manifest, scores: Tensor, labels: Tensor
 ) -> Outputs:
-    width = scores.shape[1]
+    width, hints = scores.shape[1], network.hints
     finding = next((label for label in manifest.labels if label.name == manifest.finding), None)
-    kind = settings.kind or hints.get("kind") or _kind(width, finding, settings)
+    kind = settings.kind or hints.get("kind") or _kind(width, finding, settings, network)
     if kind == "softmax" and width <= 2:
         kind = "binary"
     if kind == "binary" and width > 2:
@@ -104,8 +137,8 @@ def _outputs(
     explained = _explained(settings, kind, names)
 
     regression = kind == "regression"
-    thresholds = scores.median(0).values.tolist() if regression else [0.5] * count
-    units = (scores.std(0) / 3).clamp(min=1e-12).tolist() if regression else [1.0] * count
+    thresholds = scores[:SAMPLE].median(0).values.tolist() if regression else [0.5] * count
+    units = (scores[:SAMPLE].std(0) / 3).clamp(min=1e-12).tolist() if regression else [1.0] * count
     if given := settings.threshold:
         if kind == "softmax":
             raise UserError("classifier.threshold does not apply to a softmax, whose answer is its likeliest class.")
@@ -115,24 +148,27 @@ def _outputs(
             thresholds[output] = value
     outputs = Outputs(kind=kind, names=names, sides=sides, explained=explained, thresholds=thresholds, units=units)
     if kind == "binary" and not sides and finding and finding.kind == "binary" and names == [finding.name]:
-        # The model's positive answer may be either of the data's classes: the labels show which.
+        # Unless it is named, the model's positive class may be either of the data's: the labels show which.
         log_odds = Readout(outputs, settings.returns == "probabilities").to(scores.device)(scores)[:, 0]
         truth = labels[:, manifest.labels.index(finding)]
-        opposed = log_odds[truth == 1].median() < log_odds[truth == 0].median()
+        named = settings.names is not None and finding.name in finding.classes
+        opposed = not named and is_opposed(log_odds.cpu().numpy(), truth.cpu().numpy())
         outputs.sides = finding.classes[::-1] if opposed else finding.classes
     return outputs
 
 
-def _kind(width: int, finding: Label | None, settings: ClassifierSettings) -> Kind:
+def _kind(width: int, finding: Label | None, settings: ClassifierSettings, network: Network) -> Kind:
     if width == 1 and finding and finding.kind == "value":
         return "regression"
     if width <= 2:
         return "binary"
     if finding and len(finding.classes) == width:
         return "softmax"
+    others = f" If the scores are in {' or '.join(network.other_results)}, name that" if network.other_results else ""
     raise UserError(
         f"classifier={settings.path} has {width} outputs. Say what they are: classifier.kind=softmax (one class for "
         "each image), labels (independent findings) or regression."
+        f"{others or ' If the model returns features before its scores, name those'} with classifier.key."
     )
 
 
@@ -150,7 +186,8 @@ def _explained(settings: ClassifierSettings, kind: Kind, names: list[str]) -> li
     if len(explained) > MOST_EXPLAINED:
         raise UserError(
             f"The classifier has {len(explained)} outputs, and one generator explains at most {MOST_EXPLAINED}. "
-            "Choose those of interest with classifier.outputs=A,B,…"
+            "Choose those of interest with classifier.outputs=A,B,… If you meant a fine-tuned model, add its "
+            "classifier.weights=FILE."
         )
     return explained
 
@@ -167,7 +204,7 @@ def _check_scores(settings: ClassifierSettings, kind: Kind, scores: Tensor) -> N
         if within and kind != "regression":
             raise UserError(
                 f"{seen}, so they look like probabilities, not logits. Set classifier.returns=probabilities. "
-                "If they are logits that hardly vary, check classifier.pixel_range, .mean and .std."
+                "If they are logits that hardly vary, check classifier.pixel_range, .mean, .std and .weights."
             )
     elif kind == "regression" or not within:
         raise UserError(f"{seen}, and are not probabilities. Remove classifier.returns=probabilities.")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cfx_dist.classifiers import timm_models
-from cfx_dist.classifiers.forms import read_weights
+from cfx_dist.classifiers.weights import read_weights
 from cfx_dist.errors import UserError, first_line
 from cfx_dist.nets.classifiers import Preprocess
 from cfx_dist.storage import Location

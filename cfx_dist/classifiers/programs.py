@@ -45,4 +45,5 @@ def open_program(path: Path, fingerprint: str, device: torch.device) -> Network:
         module.recompile()
     for part in module.modules():
         part.training = False  # `.eval()` raises
-    return Network(module, fingerprint, size_hints([side if isinstance(side, int) else 0 for side in example.shape]))
+    sides = [side if isinstance(side, int) else 0 for side in example.shape]
+    return Network(module, fingerprint, size_hints(sides), hashed_whole=True)

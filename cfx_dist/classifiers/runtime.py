@@ -55,7 +55,7 @@ def start_session(graph: bytes, gpu: int | None = None, threads: int = 0) -> Any
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    options.log_severity_level, options.intra_op_num_threads = 4, threads or usable_cores()
     # Idle threads that spin would take the cores from a second session, and from decoding.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     providers: list[Any] = ["CPUExecutionProvider"]

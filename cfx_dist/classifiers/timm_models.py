@@ -18,6 +18,10 @@ def architecture(name: str) -> str | None:
     return short if timm.is_model(short) else None
 
 
+def is_timm_name(name: str) -> bool:
+    return name.startswith(("hf-hub:", "timm/")) or architecture(name) is not None
+
+
 def create(name: str, pretrained: bool, **options: Any) -> Any:
     import timm
 

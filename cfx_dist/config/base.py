@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from cfx_dist.errors import UserError, suggest
 
@@ -29,6 +29,15 @@ Repeated = BeforeValidator(_repeated)
 Floats = Annotated[list[float], Repeated]
 Words = Annotated[list[str], Repeated]
 Names = Annotated[list[str], Listed]
+
+
+def _rising_pair(values: list[float]) -> list[float]:
+    if len(values) != 2 or values[0] >= values[1]:
+        raise ValueError("give the value of black and the greater one of white, such as 0,4095")
+    return values
+
+
+BlackAndWhite = Annotated[list[float], Repeated, AfterValidator(_rising_pair)]
 
 
 class Settings(BaseModel):

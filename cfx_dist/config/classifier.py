@@ -10,6 +10,8 @@ from cfx_dist.config.base import Floats, Listed, Names, Settings
 FROM_PYTHON = "<python>"
 """The `classifier.path` of a module or function that was handed to `cfx_dist.train`."""
 
+PREPROCESSING = ("pixel_range", "mean", "std", "size", "channels", "channel_order")
+
 Kind = Literal["binary", "softmax", "labels", "regression"]
 
 
@@ -32,6 +34,10 @@ class ClassifierSettings(Settings):
     """Resize to this side, or to height,width, for the model. Default: the model's own if it says, else none."""
     channels: Annotated[int, Field(ge=1, le=3)] | None = None
     """1 or 3. Default: whichever the model accepts."""
+    channel_order: Literal["rgb", "bgr"] | None = None
+    """The order of colours that the model takes, and that `mean` and `std` are in. Default: the model's own, or rgb."""
+    key: str | None = None
+    """Which of several results holds the scores, by its name or position. Default: `logits`, or the first."""
     names: Names | None = None
     """A name for each output, in the model's order."""
     outputs: Names | None = None
@@ -39,7 +45,7 @@ class ClassifierSettings(Settings):
     threshold: Floats | None = None
     """The operating threshold of each explained output. Default: 0.5, or a regressor's median."""
     check_accuracy: bool = True
-    """Stop when the model is no better than chance on the packed labels. Turn off if they are for another task."""
+    """Stop when the packed labels show that the model is misread. Turn off if they are for another task."""
 
 
 class Outputs(BaseModel):

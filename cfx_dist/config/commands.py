@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from cfx_dist.config.base import Settings, Words
+from cfx_dist.config.base import BlackAndWhite, Settings, Words
 
 SplitName = Literal["train", "val", "test"]
 
@@ -31,7 +31,9 @@ class EvaluateSettings(Settings):
     training_data: str | None = None
     """Where the run's data is now, if it has moved."""
     classifier: str | None = None
-    """Where the run's classifier is now, if it has moved."""
+    """The run's classifier, if it has moved or is code that the run holds no copy of."""
+    classifier_weights: str | None = None
+    """Its weights, if they have moved or `--classifier` names it in another place."""
 
 
 class ExplainSettings(Settings):
@@ -45,6 +47,8 @@ class ExplainSettings(Settings):
     """Put the edit onto the original image, and report the classifier's answer for that picture."""
     split: SplitName = "test"
     """Which split to explain, when INPUT is packed data."""
+    pixel_range: BlackAndWhite | None = None
+    """The values of black and white in images of over 8 bits, such as 0,4095. Default: as in the model's own data."""
     skip_damaged: bool = False
     """List damaged images in results.csv instead of stopping."""
     classifier: str | None = None

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from cfx_dist.config.base import Floats, Settings, Words
+from cfx_dist.config.base import BlackAndWhite, Floats, Settings, Words
 
 DEFAULT_SIZE = 128
 LARGEST_SIZE = 4096
@@ -20,14 +20,16 @@ class PackSettings(Settings):
     """`auto` packs in colour if any image has colour, and in grey otherwise."""
     codec: Literal["auto", "png", "jpg"] = "auto"
     """`auto` is PNG up to 64 px, and above that baseline JPEG at quality 95, which a GPU decodes."""
+    pixel_range: BlackAndWhite | None = None
+    """The values of black and white in images of over 8 bits, such as 0,4095. Default: found from the images."""
     finding: str | None = None
     """The label that `cfx train classifier` learns by default, and that is balanced across the splits."""
     labels: Words = Field(default_factory=list)
-    """The columns to keep as labels. Default: every column that reads as one."""
+    """The columns to store as labels. Default: only those that plainly are labels."""
     where: list[str] = Field(default_factory=list)
     """Keep the rows that pass every filter: COLUMN=A, COLUMN=A|B, COLUMN!=A, or <, <=, >, >= with a number."""
-    uncertain: Literal["unknown", "negative", "positive", "drop"] = "unknown"
-    """What an uncertain label (-1) becomes. `drop` leaves out the images whose finding is uncertain."""
+    uncertain: Literal["auto", "unknown", "negative", "positive", "drop"] = "auto"
+    """What -1 becomes. `auto` is unknown, or negative in a column without a 0. `drop` leaves such images out."""
     blank: Literal["auto", "unknown", "negative", "drop"] = "auto"
     """What a blank label becomes. `auto` is negative in CheXpert and MIMIC-CXR (not mentioned), else unknown."""
     split: Floats = Field(default_factory=lambda: [80.0, 10.0, 10.0])

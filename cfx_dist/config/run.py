@@ -89,6 +89,11 @@ class RunSettings(Settings):
         """Whether the defaults are cut down so that large images finish on a CPU."""
         return self.effort == "low" and data.side > SMALL_SIDE
 
+    def without_paths(self) -> dict[str, Any]:
+        """For files that get passed on. A path may hold a user's or a hospital's name."""
+        paths: Any = dict.fromkeys(("data", "out", "autoencoder", "lpips_weights"), True)
+        return self.model_dump(exclude=paths | {"classifier": {"path", "weights"}})
+
     def first_stage(self) -> "type[RunSettings] | None":
         """The settings of the frozen autoencoder that the method needs, unless `autoencoder` names a run."""
         return None

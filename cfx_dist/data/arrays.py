@@ -7,9 +7,13 @@ import zlib
 import numpy as np
 import pandas as pd
 
+from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.catalog import Catalog, make_rows
-from cfx_dist.data.images import to_8_bits, value_range
+from cfx_dist.data.columns import names_patients
+from cfx_dist.data.intensity import DeepImage, choose_ranges
+from cfx_dist.data.manifest import PixelRanges
 from cfx_dist.data.samples import Arrays
+from cfx_dist.data.scan import content_hash
 from cfx_dist.data.splits import SPLIT_NAMES
 from cfx_dist.errors import UserError
 from cfx_dist.storage import Location
@@ -17,15 +21,18 @@ from cfx_dist.storage import Location
 ROLES = {
     **dict.fromkeys(["x", "image", "images", "data"], "x"),
     **dict.fromkeys(["y", "label", "labels", "target", "targets"], "y"),
-    **dict.fromkeys(["patient", "patients", "groups"], "patient"),
+    **dict.fromkeys(["group", "groups"], "patient"),
 }
+IMAGES_MEASURED = 256  # of each split
 
 
-def read_arrays(file: Location) -> Catalog:
-    parts = _parts(file)
+def read_arrays(file: Location, settings: PackSettings) -> Catalog:
+    parts, unused = _parts(file)
     if len({part["x"].shape[1:] for part in parts.values()}) > 1:
         raise UserError(f"The splits in {file} hold samples of different shapes. Save them at one size.")
-    values, notes = _samples(np.concatenate([part["x"] for part in parts.values()]), file)
+    samples = {split or "x": _samples(part["x"], file) for split, part in parts.items()}
+    values, ranges = _joined(samples, settings)
+    notes = [f"Left out the arrays {', '.join(unused)}: only x, y and patient are read."] if unused else []
     rows, columns = [], []
     for split, part in parts.items():
         count = len(part["x"])
@@ -35,20 +42,29 @@ def read_arrays(file: Location) -> Catalog:
         columns.append(pd.DataFrame(part["y"].reshape(count, -1)) if "y" in part else pd.DataFrame(index=range(count)))
     labels = _named(pd.concat(columns, ignore_index=True), {p["y"].dtype.kind for p in parts.values() if "y" in p})
     table = pd.concat(rows, ignore_index=True)
-    return Catalog(Arrays(values), table, labels, list(labels.columns), shape=values.shape[1:3], notes=notes)
+    table["content"] = np.array([content_hash(sample.tobytes()) for sample in values], np.uint64)
+    names = list(labels.columns)
+    return Catalog(Arrays(values), table, labels, names, shape=values.shape[1:3], pixel_ranges=ranges, notes=notes)
 
 
-def _parts(file: Location) -> dict[str, dict[str, np.ndarray]]:
-    """The arrays by split and role, from names such as `x`, `y_train` and `test_images`."""
+def _parts(file: Location) -> tuple[dict[str, dict[str, np.ndarray]], list[str]]:
+    """The arrays by split and role, from names such as `x`, `y_train` and `test_images`, and the other names."""
     parts: dict[str, dict[str, np.ndarray]] = {}
+    unused = []
     try:
         with file.open() as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as stored:
             keys = stored.files
             for key in keys:
                 words = re.split("[-_]", key.lower())
                 splits = [SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES]
-                if role := ROLES.get("".join(word for word in words if word not in SPLIT_NAMES)):
-                    parts.setdefault(splits[0] if splits else "", {})[role] = stored[key]
+                name = "".join(word for word in words if word not in SPLIT_NAMES)
+                role = "patient" if names_patients(name) or names_patients(name.removesuffix("s")) else ROLES.get(name)
+                if role is None:
+                    unused.append(key)
+                elif role in (part := parts.setdefault(splits[0] if splits else "", {})):
+                    raise UserError(f"In {file}, {key} and another array could both be {role}. Save only one of them.")
+                else:
+                    part[role] = stored[key]
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"Cannot read {file}: {error}. Save plain arrays with numpy.savez.") from None
     if not parts or any("x" not in part for part in parts.values()):
@@ -59,15 +75,15 @@ def _parts(file: Location) -> dict[str, dict[str, np.ndarray]]:
         if len(lengths := {array.shape[:1] for array in part.values()}) > 1 or lengths & {(), (0,)}:
             shapes = ", ".join(f"{role} is {list(array.shape)}" for role, array in part.items())
             raise UserError(f"In {file}, {shapes}. Give each array one row for each sample.")
-    return parts
+    return parts, unused
 
 
-def _samples(values: np.ndarray, file: Location) -> tuple[np.ndarray, list[str]]:
-    """float32 [N, D] or uint8 [N, H, W, C], and what was done to get there."""
+def _samples(values: np.ndarray, file: Location) -> np.ndarray:
+    """float32 [N, D], or [N, H, W, C] of any type."""
     if values.dtype.kind not in "buif" or (values.dtype.kind == "f" and not np.isfinite(values).all()):
         raise UserError(f"Some values of x in {file} are not finite numbers. Fill them in or remove those samples.")
     if values.ndim == 2:
-        return values.astype(np.float32), []
+        return values.astype(np.float32)
     if values.ndim == 3:
         values = values[..., None]
     elif values.ndim == 4 and values.shape[3] not in (1, 3) and values.shape[1] in (1, 3):
@@ -77,10 +93,20 @@ def _samples(values: np.ndarray, file: Location) -> tuple[np.ndarray, list[str]]
             f"x in {file} is {list(values.shape)}. Save vectors as [N, D], and images as [N, H, W], "
             "or as [N, H, W, C] or [N, C, H, W] with 1 or 3 channels."
         )
-    if values.dtype == np.uint8:
-        return values, []
-    black, white = value_range(values)
-    return to_8_bits(values, (black, white)), [f"Read {black:g} as black and {white:g} as white."]
+    return values
+
+
+def _joined(samples: dict[str, np.ndarray], settings: PackSettings) -> tuple[np.ndarray, PixelRanges]:
+    """All the splits as one array, with images as uint8."""
+    deep = {
+        split: [(f"{split}-{number:05d}", DeepImage.of(image)) for number, image in enumerate(values)]
+        for split, values in samples.items()
+        if values.ndim == 4 and values.dtype != np.uint8
+    }
+    some = (pair for images in deep.values() for pair in images[:: -(-len(images) // IMAGES_MEASURED)])
+    ranges = choose_ranges((image.extent(name) for name, image in some), settings.pixel_range or ())
+    scaled = {split: np.stack([image.grey_levels(name, ranges) for name, image in deep[split]]) for split in deep}
+    return np.concatenate(list((samples | scaled).values())), ranges
 
 
 def _named(labels: pd.DataFrame, kinds: set[str]) -> pd.DataFrame:

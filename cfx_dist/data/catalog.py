@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
+from cfx_dist.data.manifest import PixelRanges
 from cfx_dist.data.samples import Samples
 from cfx_dist.errors import UserError, suggest
 
@@ -18,13 +19,15 @@ class Catalog:
     """A source's samples. `rows` and `columns` share an index, which is the position in `samples`."""
 
     samples: Samples
-    rows: pd.DataFrame  # name; stamp, which changes when the sample does; patient and split, empty where unknown
+    rows: pd.DataFrame  # name; stamp, of size and date; patient and split, empty where unknown; later, content
     columns: pd.DataFrame  # whatever else is known: text from a table, or typed (categorical, integer, float)
     label_columns: list[str]  # those of `columns` that may be labels
     finding: str | None = None
     shape: tuple[int, ...] | None = None  # [H, W] or [D], where all the samples share one
     coded: bool = False  # labels are 1, 0, -1 for uncertain, and blank for not mentioned
     groups: pd.Series | None = None  # folders that probably hold one patient each, for want of better
+    lists: dict[str, list[str]] = field(default_factory=dict)  # the columns made from each that lists findings
+    pixel_ranges: PixelRanges = field(default_factory=PixelRanges)
     notes: list[str] = field(default_factory=list)
 
     def keep(self, wanted: pd.Series, why_not: str) -> None:

@@ -32,8 +32,7 @@ def ahead(work: Callable[[Job], Done], jobs: Iterable[Job], threads: int) -> Ite
 def indexed_members(split: Split, shard: int) -> list[bytes]:
     """The encoded images of a shard, cut out by its index."""
     tar = split.shard_file(shard).read_bytes()
-    lines = split.shard_file(shard, ".idx").read_text().splitlines()[1:]
-    places = (map(int, line.split()[1:3]) for line in lines)
+    places = (map(int, line.split()[1:3]) for line in split.index(shard))
     return [tar[offset : offset + size] for offset, size in places]
 
 

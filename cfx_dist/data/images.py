@@ -1,68 +1,131 @@
 """The one way that an image file becomes pixels, for `cfx pack` and `cfx explain` alike."""
 
 import io
-import posixpath
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageChops, ImageOps, UnidentifiedImageError
 
-from cfx_dist.data.manifest import Fit
+from cfx_dist.data.intensity import DeepImage, Extent
+from cfx_dist.data.manifest import Fit, PixelRanges
 from cfx_dist.errors import UserError
-from cfx_dist.storage import Location
 
 MAX_PIXELS = 80_000_000
-DICOM_SUFFIXES = (".dcm", ".dicom")
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", *DICOM_SUFFIXES)
-FIRST_DICOM_GROUPS = (b"\x02\x00", b"\x08\x00")  # how a file without the preamble starts
-FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
+PICTURE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp"),
+    *(".gif", ".jp2", ".j2k", ".pgm", ".ppm"),
+)
+SUFFIXES = (*PICTURE_SUFFIXES, ".dcm", ".dicom", ".ima")
+FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000", "PPM")
+FORMAT_NAMES = "JPEG, PNG, TIFF, BMP, WebP, GIF, JPEG 2000, PGM or DICOM"
+HEAD_BYTES = 132
 GREY_TOLERANCE = 3  # lossy codecs move the channels of a grey picture this far apart
-BIT_DEPTHS = (8, 10, 12, 14, 16)
 JPEG_QUALITY = 95
 OTHER_BYTE_ORDER = {f"{mode};16{a}": f"{mode};16{b}" for mode in ("RGB", "RGBA") for a, b in ("BL", "LB", "NB")}
 
 
-def load_image(data: bytes, name: str, shape: Sequence[int], fit: Fit) -> np.ndarray:
-    """An image file as uint8 pixels of `shape` [H, W, C]."""
-    return fit_image(read_image(data, name, shrink_towards=max(shape[:2])), shape, fit)
-
-
-def read_image(data: bytes, name: str, *, shrink_towards: int | None = None) -> np.ndarray:
+def read_image(data: bytes, name: str, ranges: PixelRanges | None, shrink_towards: int | None = None) -> np.ndarray:
     """An image file as upright uint8 [H, W, C], where C is 1 unless the picture has colour.
 
     With `shrink_towards`, a large JPEG is decoded at a fraction of its size that leaves twice as many pixels a side.
     """
-    try:
-        if _has_dicom_mark(data) or (name.lower().endswith(DICOM_SUFFIXES) and data[:2] in FIRST_DICOM_GROUPS):
-            from cfx_dist.data.dicom import read_dicom
+    with _naming(name):
+        return _as_levels(_decode(data, name, shrink_towards, per_image=ranges is None), name, ranges)
 
-            return without_false_colour(read_dicom(data, name))
-        return without_false_colour(_decode(data, name, shrink_towards))
+
+def read_picture(image: Image.Image, name: str, ranges: PixelRanges | None) -> np.ndarray:
+    """The same for an image that Pillow has opened, which is left as it is."""
+    with _naming(name):
+        return _as_levels(_pixels(image, None, in_place=False), name, ranges)
+
+
+def measure_image(source: bytes | Image.Image, name: str) -> Extent | None:
+    """The extent of an image whose values need a range. Others are not decoded, and damage is left to `read_image`."""
+    with suppress(UserError), _naming(name):
+        if isinstance(source, Image.Image):
+            found = _pixels(source, None, in_place=False) if _is_deep(source) else None
+        else:
+            found = _decode(source, name, None, per_image=False) if _needs_range(source) else None
+        return found.extent(name) if isinstance(found, DeepImage) else None
+    return None
+
+
+def is_dicom(head: bytes) -> bool:
+    """By its mark or, in a file without the preamble, by a first element of group 2 or 8 with a short value."""
+    if len(head) < 8 or head[128:132] == b"DICM":
+        return len(head) >= 8
+    group, element, length = struct.unpack_from("<HHI", head)
+    return group in (2, 8) and element <= 0x20 and (0 < length <= 64 or (head[4:6].isalpha() and head[4:6].isupper()))
+
+
+def has_picture_mark(head: bytes) -> bool:
+    return head.startswith((b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*", b"GIF8")) or head[8:12] == b"WEBP"
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+        return
     except (UserError, MemoryError):
         raise
     except Image.DecompressionBombError:
         raise _too_large(name) from None
     except UnidentifiedImageError:
-        cause = "it is not a JPEG, PNG, TIFF, BMP, WebP or DICOM file" if data else "the file is empty"
+        cause = f"it is not a {FORMAT_NAMES} file"
     except Exception as error:  # Decoders raise errors of every kind on damaged files.
         cause = " ".join(str(error).split()).rstrip(".")[:200] or type(error).__name__
     raise UserError(f"Cannot read the image {name}: {cause}. Replace or remove it.")
 
 
-def _decode(data: bytes, name: str, shrink_towards: int | None) -> np.ndarray:
-    image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+def _as_levels(pixels: np.ndarray | DeepImage, name: str, ranges: PixelRanges | None) -> np.ndarray:
+    return without_false_colour(pixels.grey_levels(name, ranges) if isinstance(pixels, DeepImage) else pixels)
+
+
+def _open(data: bytes) -> Image.Image:
+    if not data:
+        raise ValueError("the file is empty")
+    return Image.open(io.BytesIO(data), formats=FORMATS)
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _needs_range(data: bytes) -> bool:
+    if is_dicom(data):
+        from cfx_dist.data.dicom import needs_range
+
+        return needs_range(data)
+    return not data.startswith(b"\xff\xd8") and (_is_deep(image := _open(data)) or _has_deep_colour(image))
+
+
+def _decode(data: bytes, name: str, shrink_towards: int | None, per_image: bool) -> np.ndarray | DeepImage:
+    if is_dicom(data):
+        from cfx_dist.data.dicom import read_dicom
+
+        return read_dicom(data, name, per_image)
+    image = _open(data)
     check_size(name, image.height, image.width, 1 if image.format in ("JPEG", "MPO") else _pages(image))
     if shrink_towards:
         image.draft(None, (2 * shrink_towards, 2 * shrink_towards))
-    low_bytes = _low_bytes(data) if image.format in ("PNG", "TIFF") and image.mode in ("RGB", "RGBA") else None
+    return _pixels(image, _low_bytes(data) if _has_deep_colour(image) else None, in_place=True)
+
+
+def _pixels(image: Image.Image, low_bytes: np.ndarray | None, in_place: bool) -> np.ndarray | DeepImage:
     zero_is_white = image.format == "TIFF" and image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
-    ImageOps.exif_transpose(image, in_place=True)
+    image = ImageOps.exif_transpose(image, in_place=in_place) or image  # type: ignore[call-overload]
     if low_bytes is not None:
-        pixels = np.asarray(image).astype(np.uint16) << 8 | low_bytes
-        image = Image.fromarray(np.dstack([to_8_bits(pixels[..., :3]), np.asarray(image)[..., 3:]]))
-    if image.mode.startswith(("I", "F")):
-        grey = to_8_bits(np.asarray(image))
-        return 255 - grey if zero_is_white else grey
+        high_bytes = np.asarray(image)
+        colour = (high_bytes.astype(np.uint16) << 8 | low_bytes)[..., :3]
+        return DeepImage.of(
+            (colour * (high_bytes[..., 3:] / 255)).astype(np.uint16) if image.mode == "RGBA" else colour
+        )
+    if _is_deep(image):
+        return DeepImage.of(np.asarray(image), inverted=zero_is_white)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return np.asarray(image if image.mode in ("L", "RGB") else image.convert("RGB"))
@@ -79,16 +142,22 @@ def _pages(image: Image.Image) -> int:
     return count - preview
 
 
-def _low_bytes(data: bytes) -> np.ndarray | None:
+def _layout(tile: Any) -> tuple[Any, ...]:
+    return tile.args if isinstance(tile.args, tuple) else (tile.args,)
+
+
+def _has_deep_colour(image: Any) -> bool:
+    return image.format in ("PNG", "TIFF") and any(_layout(tile)[0] in OTHER_BYTE_ORDER for tile in image.tile[:1])
+
+
+def _low_bytes(data: bytes) -> np.ndarray:
     """The bytes that Pillow discards from 16-bit colour, which hold most of any 12-bit data.
 
     Decoding with the byte order reversed makes it keep those instead.
     """
-    image = Image.open(io.BytesIO(data), formats=FORMATS)
+    image: Any = _open(data)
     for number, tile in enumerate(image.tile):
-        layout, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
-        if layout not in OTHER_BYTE_ORDER:
-            return None
+        layout, *rest = _layout(tile)
         image.tile[number] = tile._replace(args=(OTHER_BYTE_ORDER[layout], *rest) if rest else OTHER_BYTE_ORDER[layout])
     return np.asarray(ImageOps.exif_transpose(image))
 
@@ -102,27 +171,6 @@ def check_size(name: str, height: int, width: int, frames: int) -> None:
 
 def _too_large(name: str) -> UserError:
     return UserError(f"The image {name} has more than the limit of {MAX_PIXELS:,} pixels. Save a smaller copy.")
-
-
-def _has_dicom_mark(data: bytes) -> bool:
-    return data[128:132] == b"DICM"
-
-
-def value_range(values: np.ndarray) -> tuple[float, float]:
-    """The values of black and white: 0 to 1 for such floats, else the smallest usual bit depth that holds them all."""
-    low, high = float(values.min()), float(values.max())
-    if not np.isfinite([low, high]).all():
-        raise ValueError("some pixels are not finite numbers")
-    whites = [1] * (values.dtype.kind in "fb") + [2**depth - 1 for depth in BIT_DEPTHS]
-    white = next((white for white in whites if high <= white * 1.001), None)
-    return (low, high) if low < 0 or white is None else (0, white)
-
-
-def to_8_bits(values: np.ndarray, span: tuple[float, float] | None = None) -> np.ndarray:
-    """Map `span`, the values of black and of white, to 0 and 255."""
-    black, white = span or value_range(values)
-    scaled = (values.astype(np.float32) - black) * (255 / ((white - black) or 1))
-    return scaled.clip(0, 255).round().astype(np.uint8)
 
 
 def without_false_colour(pixels: np.ndarray) -> np.ndarray:
@@ -184,25 +232,3 @@ def encode_image(pixels: np.ndarray, extension: str) -> bytes:
     else:
         _picture(pixels).save(stream, "PNG", compress_level=3)
     return stream.getvalue()
-
-
-def is_stray(name: str) -> bool:
-    """Whether a relative name is hidden, or lies in a folder that an operating system or a file server left."""
-    return any(mark in f"/{name}" for mark in ("/.", "/__MACOSX/", "/@eaDir/"))
-
-
-def is_image(folder: Location, name: str) -> bool:
-    """Whether a file is an image: by its extension or, since scanners often write none, by DICOM's mark."""
-    if is_stray(name):
-        return False
-    if name.lower().endswith(SUFFIXES):
-        return True
-    if posixpath.splitext(name)[1].strip(".0123456789") or name.upper().endswith("DICOMDIR"):
-        return False
-    with (folder / name).open() as stream:
-        return _has_dicom_mark(stream.read(132))
-
-
-def list_images(folder: Location) -> list[str]:
-    """The sorted relative names of the images below a folder."""
-    return [name for name in folder.files() if is_image(folder, name)]

@@ -8,6 +8,7 @@ import pandas as pd
 
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.catalog import Catalog, find_column, need_column, plain
+from cfx_dist.data.columns import names_a_label
 from cfx_dist.data.manifest import Label
 from cfx_dist.errors import UserError
 
@@ -24,6 +25,7 @@ ANSWERS = {
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?")
 GROUPED_DIGITS = re.compile(r"[-+]?[1-9]\d{0,2}(?P<mark>[,. '])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
 EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+PERSONAL_CELL = re.compile(r".*(\d{5}|\d[-/. ]\d+[-/. ]\d|@).*")  # a phone number, a postcode, a date or an address
 HEALTHY = re.compile(r"(normal|healthy|negative|neg|benign|control|absent|false|none|no|not|non|without|ok)s?(\b|_)")
 
 
@@ -31,24 +33,43 @@ class NotALabel(UserError):
     """Why a column cannot be a label. It stops the command only if the user counts on that column."""
 
 
+def label_columns(rows: pd.DataFrame) -> list[str]:
+    return [column for column in rows.columns if column.startswith(PREFIX)]
+
+
 def add_labels(catalog: Catalog, settings: PackSettings) -> tuple[list[Label], str | None]:
     """Give `catalog.rows` a float32 column for each label, and return the labels and the finding."""
-    named = [need_column(catalog.columns.columns, name, "--labels") for name in settings.labels]
+    asked = (need_column(catalog.columns.columns, name, "--labels") for name in settings.labels)
+    named = [name for column in asked for name in catalog.lists.get(column, [column])]
     candidates = named or catalog.label_columns
     if settings.finding:
         finding: str | None = need_column(catalog.columns.columns, settings.finding, "--finding")
+        if listed := catalog.lists.get(finding or ""):
+            raise UserError(
+                f"--finding: '{finding}' lists several findings in a cell. Name one, such as '{listed[0]}'."
+            )
     else:
         usual = find_column(candidates, catalog.finding or "label", *CLASS_COLUMNS, "target")
         finding = candidates[0] if len(candidates) == 1 and named else usual
-    labels, numbers = [], {}
+    labels, numbers, unasked = [], {}, []
     for name in dict.fromkeys([*candidates, *([finding] if finding else [])]):
+        column, wanted = catalog.columns[name], name == finding or name in named
         try:
-            label, numbers[name] = _read(name, catalog.columns[name], catalog.coded, name == finding or name in named)
-            labels.append(label)
+            label, values = _read(name, column, catalog.coded, wanted)
         except NotALabel as reason:
-            if name in named or (name == finding and (settings.finding or catalog.columns[name].ne("").any())):
+            if name in named or (name == finding and (settings.finding or column.ne("").any())):
                 raise UserError(f"{reason} Correct the column, or name the labels to keep with --labels.") from None
             catalog.notes.append(f"Not kept as a label: {reason}")
+            continue
+        if wanted or _is_plainly_a_label(label, column, alone=len(candidates) == 1):
+            labels.append(label)
+            numbers[name] = values
+        else:
+            unasked.append(name)
+    if unasked:
+        catalog.notes.append(
+            f"Not stored, since they may not be labels: {', '.join(unasked)}. --labels names those to keep."
+        )
     if finding not in numbers:
         finding = labels[0].name if len(labels) == 1 else None
     catalog.rows = catalog.rows.assign(**{PREFIX + name: values for name, values in numbers.items()})
@@ -56,10 +77,25 @@ def add_labels(catalog: Catalog, settings: PackSettings) -> tuple[list[Label], s
     return labels, finding
 
 
+def _is_plainly_a_label(label: Label, column: pd.Series, alone: bool) -> bool:
+    """Shards are copied widely, so a column that nobody asked for is stored only if it cannot be about a person."""
+    if not isinstance(column.dtype, pd.StringDtype) or names_a_label(label.name):
+        return True
+    if label.kind == "binary" and _is_negative(*label.classes):  # which yes and no are named to be
+        return True
+    if label.classes and all(name.isdecimal() and int(name) <= MAX_GRADES for name in label.classes):
+        return True
+    cells = column.drop_duplicates()
+    measured = label.kind == "value" and cells.str.contains(r"[.,]\d*[1-9]").any()
+    return alone and bool(measured or not cells.str.fullmatch(PERSONAL_CELL).any())
+
+
 def _settle(catalog: Catalog, labels: list[Label], finding: str | None, settings: PackSettings) -> None:
     """Apply the policies for uncertain and blank labels."""
     blank = {"auto": "negative" if catalog.coded else "unknown"}.get(settings.blank, settings.blank)
     binary = [PREFIX + label.name for label in labels if label.kind == "binary"]
+    if settings.uncertain == "auto" and not catalog.coded:
+        _read_signs(catalog, binary, finding, settings)
     if "drop" in (blank, settings.uncertain):
         if finding is None:
             raise UserError("`drop` needs to know which label matters. Name it with --finding.")
@@ -70,19 +106,38 @@ def _settle(catalog: Catalog, labels: list[Label], finding: str | None, settings
     if blank == "drop":
         blank = "negative" if catalog.coded else "unknown"
     counts = {"uncertain": 0, "blank": 0}
-    fates = {"uncertain": settings.uncertain.replace("drop", "unknown"), "blank": blank}
+    fates = {"uncertain": "unknown" if settings.uncertain in ("auto", "drop") else settings.uncertain, "blank": blank}
     for column in binary:
         values = catalog.rows[column].to_numpy(copy=True)
         for kind, cells in (("uncertain", values == -1), ("blank", np.isnan(values))):
             counts[kind] += int(cells.sum())
             values[cells] = {"negative": 0, "positive": 1, "unknown": np.nan}[fates[kind]]
-        if settings.blank == "auto" and column == f"{PREFIX}{finding}" and np.isnan(values).any() and 0 not in values:
+        blanks = catalog.rows[column].isna().any()
+        if settings.blank == "auto" and column == f"{PREFIX}{finding}" and blanks and 0 not in values:
             raise UserError(
                 f"'{finding}' marks some images and leaves the others blank, so none is negative. "
                 "If a blank means no, add --blank negative; if it means not known, add --blank unknown."
             )
         catalog.rows[column] = values
     catalog.notes += [f"Read {n:,} {kind} labels as {fates[kind]} (--{kind})." for kind, n in counts.items() if n]
+
+
+def _read_signs(catalog: Catalog, binary: list[str], finding: str | None, settings: PackSettings) -> None:
+    """In a column of 1 and -1 without a 0, -1 means no. Beside blanks it may also mean uncertain."""
+    seen = {column: set(catalog.rows[column].dropna().unique()) for column in binary}
+    uncertain_elsewhere = any(values >= {-1, 0} for values in seen.values())
+    for column in (column for column in binary if seen[column] == {-1, 1}):
+        name, blanks = column.removeprefix(PREFIX), catalog.rows[column].isna().any()
+        if catalog.columns[name].astype(str).str.casefold().eq("uncertain").any() or (blanks and uncertain_elsewhere):
+            continue
+        if not blanks or settings.blank != "auto":
+            catalog.rows[column] = catalog.rows[column].clip(lower=0)
+            catalog.notes.append(f"Read -1 in '{name}' as negative (--uncertain).")
+        elif name == finding:
+            raise UserError(
+                f"'{name}' holds 1, -1 and blanks. If -1 means no, add --uncertain negative. If it means uncertain, "
+                "and a blank means no, add --uncertain unknown --blank negative."
+            )
 
 
 def tidy(cell: object) -> str:
@@ -93,6 +148,8 @@ def tidy(cell: object) -> str:
 def to_number(text: str) -> float | None:
     """The number in a cell, with a decimal point or comma; NaN for a blank; None for anything else."""
     text = tidy(text).casefold().replace("−", "-").lstrip("'")
+    if text.lstrip("+-") in ("inf", "infinity"):
+        return np.inf
     if text in BLANKS:
         return np.nan
     if (grouped := GROUPED_DIGITS.fullmatch(text)) and not EITHER_WAY.fullmatch(text):
@@ -109,14 +166,34 @@ def _read(name: str, column: pd.Series, coded: bool, wanted: bool) -> tuple[Labe
         label, values = _classes(name, texts, texts)
     elif not is_text:
         values = [float(cell) for cell in distinct]
-        label, values = _numbers(name, values, column.dtype.kind != "f" and len(values) <= MAX_CLASSES, coded)
+        if column.dtype.kind != "f" and len(values) > MAX_CLASSES:
+            raise _too_many_classes(name, len(values), "save them as floats")
+        label, values = _numbers(name, values, column.dtype.kind != "f", coded)
     else:
         label, values = _text(name, texts, np.bincount(codes, minlength=len(texts)), coded, wanted)
+    if (np.abs(values) > np.finfo(np.float32).max).any():
+        raise NotALabel(f"'{name}' holds a number that is infinite, or too large for float32.")
     return label, np.array([*values, np.nan], np.float32)[codes]
 
 
+def _too_many_classes(name: str, count: int, fix: str) -> NotALabel:
+    return NotALabel(
+        f"'{name}' has {count:,} different whole numbers, and a label has at most {MAX_CLASSES:,} classes. "
+        f"If they are values to regress, {fix}."
+    )
+
+
+def _yes_and_no(texts: list[str]) -> dict[str, float]:
+    """ANSWERS, unless the cells only happen to be among them, as the classes X and Y are."""
+    cells = {text.casefold() for text in texts}
+    one_meaning = {ANSWERS.get(cell) for cell in cells} in ({0}, {1}) and len({cell[:1] for cell in cells}) > 1
+    if cells >= {"x", "y"} or one_meaning:
+        return {}
+    return ANSWERS | ({"+": 1.0, "-": 0.0} if "+" in texts else {})
+
+
 def _text(name: str, texts: list[str], counts: np.ndarray, coded: bool, wanted: bool) -> tuple[Label, list[float]]:
-    answers = ANSWERS | ({"+": 1.0, "-": 0.0} if "+" in texts else {})
+    answers = _yes_and_no(texts)
     parsed = [answers.get(text.casefold(), to_number(text)) for text in texts]
     words = [text for text, number in zip(texts, parsed, strict=True) if number is None]
     numbers = [np.nan if number is None else number for number in parsed]
@@ -125,10 +202,13 @@ def _text(name: str, texts: list[str], counts: np.ndarray, coded: bool, wanted: 
         if not filled and not coded:
             raise NotALabel(f"'{name}' is empty.")
         _check_marks(name, texts)
-        limit = MAX_CLASSES if find_column([name], *CLASS_COLUMNS) else min(MAX_GRADES, max(2, filled // 2))
-        whole = {number for number in numbers if not np.isnan(number)}
-        graded = len(whole) <= limit and all(number.is_integer() for number in whole)
-        return _numbers(name, numbers, graded, coded)
+        known = {number for number in numbers if not np.isnan(number)}
+        whole = all(number.is_integer() for number in known)
+        numbered = names_a_label(name) and bool(known) and min(known) in (0, 1) and max(known) <= len(known)
+        classes = whole and (numbered or find_column([name], *CLASS_COLUMNS) is not None)
+        if classes and len(known) > MAX_CLASSES:
+            raise _too_many_classes(name, len(known), "call the column `value`")
+        return _numbers(name, numbers, classes or (whole and len(known) <= min(MAX_GRADES, max(2, filled // 2))), coded)
     numerals = [text[:1].isdigit() and number is not None for text, number in zip(texts, parsed, strict=True)]
     grades = len(texts) <= 2 * MAX_GRADES and any(number > 1 for number in numbers)  # such as 1, 2, 3, 4a, 4b
     if coded or (2 * counts[numerals].sum() >= counts.sum() and (not grades or any("." in text for text in texts))):
@@ -156,9 +236,8 @@ def _check_marks(name: str, texts: list[str]) -> None:
 def _numbers(name: str, numbers: list[float], graded: bool, coded: bool) -> tuple[Label, list[float]]:
     known = {number for number in numbers if not np.isnan(number)}
     if known <= {-1, 0, 1}:
-        signs = known == {-1, 1} and not np.isnan(numbers).any() and not coded
         classes = ["negative", "positive"] if find_column([name], *CLASS_COLUMNS, "target") else [f"no {name}", name]
-        return Label(name=name, kind="binary", classes=classes), [max(n, 0) for n in numbers] if signs else numbers
+        return Label(name=name, kind="binary", classes=classes), numbers
     if coded:
         raise NotALabel(f"'{name}' holds {max(known - {-1, 0, 1}):g}, where 1, 0, -1 or a blank belongs.")
     if not graded:

@@ -6,10 +6,9 @@ import pandas as pd
 
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.catalog import find_column, plain
-from cfx_dist.data.images import is_stray
 from cfx_dist.data.sheets import TABLE_SUFFIXES, Header, read_cells, read_header
 from cfx_dist.errors import UserError
-from cfx_dist.storage import Location
+from cfx_dist.storage import Location, is_stray
 
 CHEXPERT_FINDINGS = (
     *("No Finding", "Enlarged Cardiomediastinum", "Cardiomegaly", "Lung Opacity", "Lung Lesion", "Edema"),
@@ -40,25 +39,13 @@ def recognise(file: Location, cells: pd.DataFrame, path_column: str | None, sett
     if _findings(columns) and (find_column(columns, "Frontal/Lateral", "AP/PA") or len(_findings(columns)) == 14):
         layout.labels, layout.coded, layout.notes = _findings(columns), True, ["The table is in CheXpert's layout."]
     elif joined := find_column(columns, "Finding Labels"):
-        marks = _spread(cells[joined])
-        layout.cells = pd.concat([cells.drop(columns=marks.columns, errors="ignore"), marks], axis=1)
-        layout.labels, layout.notes = list(marks.columns), ["The table is in NIH ChestX-ray14's layout."]
+        layout.labels, layout.notes = [joined], ["The table is in NIH ChestX-ray14's layout."]
     return layout
 
 
 def _findings(columns: list[str]) -> list[str]:
     known = set(map(plain, CHEXPERT_FINDINGS))
     return [column for column in columns if plain(column) in known]
-
-
-def _spread(joined: pd.Series) -> pd.DataFrame:
-    """A column of 0 and 1 for each finding in cells such as `Effusion|Mass`. An empty cell says nothing."""
-    codes, distinct = pd.factorize(joined)
-    lists = [[name.strip() for name in cell.split("|") if name.strip()] for cell in distinct]
-    spelling = {plain(name): name for names in reversed(lists) for name in names}
-    present = [set(map(plain, names)) for names in lists]
-    marks = {spelling[key]: [key in keys if keys else None for keys in present] for key in sorted(spelling)}
-    return pd.DataFrame(marks, dtype="float32").iloc[codes].reset_index(drop=True)
 
 
 def _is_mimic(columns: list[str]) -> bool:

@@ -9,14 +9,9 @@ from itertools import takewhile
 import pandas as pd
 
 from cfx_dist.data.catalog import MISSING
-from cfx_dist.data.images import is_image
+from cfx_dist.data.discovery import find_images, image_files
 from cfx_dist.errors import UserError
 from cfx_dist.storage import Location
-
-
-def image_stamps(folder: Location, stats: dict[str, tuple[int, int]]) -> dict[str, int]:
-    """For each image among a folder's files, a number that changes when the file does."""
-    return {name: stamp(stats[name]) for name in stats if is_image(folder, name)}
 
 
 def stamp(stats: tuple[int, ...]) -> int:
@@ -39,9 +34,11 @@ def locate(paths: pd.Series, base: Location) -> tuple[Location, list[str], list[
     shared = shared_folders([path.split("/")[:-1] for path in (paths.min(), paths.max())])
     endings = ("/".join(shared[first:]) for first in range(len(shared)))
     folder = next((base / ending for ending in endings if ending and (base / ending).is_dir()), base)
-    stamps = image_stamps(folder, folder.stats())
     wanted = paths.str.slice(sum(len(part) + 1 for part in shared)).tolist()
     bare = not paths.str.contains("/", regex=False).any()
+    # A whole path means that file, and a bare name must not find a mask or an earlier output.
+    images = find_images(folder, folder.stats())[0] if bare else image_files(folder, folder.stats())
+    stamps = {name: stamp(stats) for name, stats in images.items()}
     names = _match(wanted, stamps, folder, bare) if stamps else wanted
     found = [stamps.get(name, MISSING) for name in names]
     unnamed = len(stamps.keys() - set(names))

@@ -1,76 +1,75 @@
 """The folder that `cfx pack` writes: whose it is, and what an earlier run left in it."""
 
-import json
+import io
 import re
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
 
+from cfx_dist import claims
+from cfx_dist.checksums import differing, read_record, sha256, write_record
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.data.images import is_stray
-from cfx_dist.data.manifest import MANIFEST, Manifest
-from cfx_dist.data.shards import WORK, Receipt
-from cfx_dist.errors import UserError
-from cfx_dist.storage import PARTIAL_SUFFIX, Location
+from cfx_dist.data.index import index_file, index_lines
+from cfx_dist.data.manifest import MANIFEST, SPLITS, Manifest, Shard
+from cfx_dist.data.shards import WORK, Receipt, region_file
+from cfx_dist.data.split import Split
+from cfx_dist.disk import PARTIAL_SUFFIX
+from cfx_dist.errors import DamagedFileError
+from cfx_dist.storage import Location
 
-RECORD = "pack.json"
 SHARD_FILE = re.compile(r"((?:train|val|test)-\d{5,})\.(?:tar|idx)")
 FREE_TO_CHANGE = {"dry_run", "skip_damaged", "images"}
 
 
-def claim(out: Location, settings: PackSettings, source: str, data: str) -> Manifest | None:
-    """Take `out` for this packing, or return its manifest if that is done. `source` and `data` are digests.
+def claim(out: Location, settings: PackSettings, source: str, data: Callable[[int], str]) -> int:
+    """Take `out` for this packing, and return its record's version. `source` and `data(version)` are digests.
 
     An unfinished folder may go on with changed data from the same source, as when a damaged image was replaced.
     """
     chosen = settings.model_dump(exclude=FREE_TO_CHANGE)
-    fix = "Choose another folder, or delete this one first."
-    if (out / RECORD).exists():
-        before = _read_record(out)
-        if changed := [key for key, value in chosen.items() if before["settings"].get(key) != value]:
-            was = ", ".join(f"{key}={before['settings'].get(key)}" for key in changed)
-            raise UserError(f"{out} was packed with other settings ({was}). {fix}")
-        finished = (out / MANIFEST).exists()
-        if before["data"] != data and (finished or before["source"] != source):
-            raise UserError(f"{out} holds other data, or the source has changed since it was packed. {fix}")
+    if before := claims.PACK.earlier(out):
+        version, stored = before["format_version"], before["settings"]
+        if version == 1 and (stored.get("uncertain"), settings.uncertain) == ("unknown", "auto"):
+            stored["uncertain"] = "auto"
+        changes, finished = claims.differences(stored, chosen), (out / MANIFEST).exists()
+        if not changes and before["data"] != data(version) and (finished or before["source"] != source):
+            changes = ["its images or labels" + (", or in how an earlier release read them" if version == 1 else "")]
+        claims.PACK.refuse(out, changes)
         if finished:
+            return version
+    claims.PACK.write(out, {"settings": chosen, "source": source, "data": data(claims.PACK.version)})
+    return claims.PACK.version
+
+
+def whole_manifest(out: Location) -> Manifest | None:
+    """The manifest of a finished folder in which nothing is damaged."""
+    with suppress(DamagedFileError):
+        if (out / MANIFEST).exists():
             manifest = Manifest.read(out)
-            if _is_whole(out, manifest):
+            shards = [shard for split in SPLITS for shard in manifest.splits[split]]
+            if not differing(out, manifest.files) and all(_is_whole(out, shard) for shard in shards):
+                for split in SPLITS:
+                    Split(out, manifest, split).names()
                 return manifest
-            (out / MANIFEST).delete()
-    elif out.exists() and (not out.is_dir() or not all(map(is_stray, out.files()))):
-        raise UserError(f"{out} already holds something else. {fix}")
-    (out / RECORD).write(json.dumps({"settings": chosen, "source": source, "data": data}, indent=2))
     return None
 
 
-def _read_record(out: Location) -> dict[str, Any]:
-    try:
-        stored = json.loads((out / RECORD).read())
-        return {"settings": dict(stored["settings"]), "source": stored["source"], "data": stored["data"]}
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{out / RECORD} was not written by `cfx pack`. Choose another folder.") from None
-
-
-def _is_whole(out: Location, manifest: Manifest) -> bool:
-    sizes = {name: size for name, (size, _) in out.stats(recursive=False).items()}
-    return all(
-        f"{split}.parquet" in sizes and sizes.get(f"{shard.name}.tar") == shard.size and f"{shard.name}.idx" in sizes
-        for split, shards in manifest.splits.items()
-        for shard in shards
-    )
+def _is_whole(out: Location, shard: Shard) -> bool:
+    tar, index = out / f"{shard.name}.tar", out / f"{shard.name}.idx"
+    if not tar.exists() or not index.exists() or sha256(content := tar.read()) != shard.sha256:
+        return False
+    return index.read() == index_file(index_lines(io.BytesIO(content))).encode()
 
 
 def finished_shards(out: Location) -> dict[str, Receipt]:
-    """The receipts of an earlier run whose shards are still there."""
-    stats, receipts = out.stats(), {}
-    for name in stats:
-        if name.startswith(f"{WORK}/") and name.endswith(".json"):
-            try:
-                receipt = Receipt.model_validate_json((out / name).read())
-            except ValueError:
-                continue
-            shard = receipt.shard
-            if stats.get(f"{shard.name}.tar", (0, 0))[0] == shard.size and f"{shard.name}.idx" in stats:
-                receipts[shard.name] = receipt
+    """The receipts of an earlier run whose shards are still as it wrote them."""
+    receipts = {}
+    for name in (out / WORK).files():
+        with suppress(DamagedFileError, ValueError):
+            if name.endswith(".json"):
+                receipt = Receipt.model_validate(read_record(out / WORK / name, ""))
+                shard, regions = receipt.shard, receipt.regions.items()
+                if _is_whole(out, shard) and all(region_file(out, shard.name, k).has_sha256(v) for k, v in regions):
+                    receipts[shard.name] = receipt
     return receipts
 
 
@@ -83,5 +82,5 @@ def finish(out: Location, manifest: Manifest) -> None:
     if out.is_local:
         for half_written in out.local().glob(f".*{PARTIAL_SUFFIX}"):
             half_written.unlink()
-    (out / MANIFEST).write(manifest.model_dump_json(indent=2))
+    write_record(out / MANIFEST, manifest.model_dump(), indent=2)
     (out / WORK).delete()

@@ -3,9 +3,9 @@
 import hashlib
 import math
 import os
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Literal
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, nullcontext, suppress
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -14,16 +14,22 @@ from cfx_dist.config.pack import PackSettings
 from cfx_dist.console import progress, say
 from cfx_dist.data import output
 from cfx_dist.data.catalog import MISSING, Catalog
+from cfx_dist.data.duplicates import drop_copies, drop_repeated_rows
 from cfx_dist.data.filters import apply_filter
-from cfx_dist.data.labels import PREFIX, add_labels
-from cfx_dist.data.manifest import SPLITS, Label, Manifest
+from cfx_dist.data.intensity import Extent, choose_ranges, describe_ranges
+from cfx_dist.data.labels import PREFIX, add_labels, label_columns
+from cfx_dist.data.manifest import MANIFEST, SPLITS, Label, Manifest, PixelRanges
+from cfx_dist.data.multilabel import spread_lists
 from cfx_dist.data.patients import find_patients
-from cfx_dist.data.pool import Mapper, local_map
+from cfx_dist.data.pool import Mapper, local_pool
+from cfx_dist.data.samples import Encoded
+from cfx_dist.data.scan import MEASURED_IN_A_JOB, ScanJob, scan
 from cfx_dist.data.shards import ColourFound, Receipt, ShardJob, join_regions, write_shard
 from cfx_dist.data.sources import read_source
 from cfx_dist.data.splits import assign_splits
 from cfx_dist.data.summary import count_table
 from cfx_dist.errors import UserError
+from cfx_dist.locks import locked
 from cfx_dist.storage import Location
 
 SMALLEST_SHARD, LARGEST_SHARD = 32, 1000  # samples
@@ -46,35 +52,57 @@ def pack(
     """
     out = Location.of(out)
     catalog = read_source(source, settings)
-    try:
-        labels, finding = _choose(catalog, settings)
-    finally:
-        for note in catalog.notes:
-            say(note)
-    if settings.dry_run:
-        say(count_table(catalog.rows, labels, finding))
-        say("Dry run: nothing was written.")
-        return None
+    with nullcontext(mapper) if mapper else local_pool() as mapper:
+        try:
+            labels, finding = _choose(catalog, settings, mapper)
+        finally:
+            for note in catalog.notes:
+                say(note)
+        if settings.dry_run:
+            say(count_table(catalog.rows, labels, finding))
+            say("Dry run: no image was opened, and nothing was written.")
+            return None
+        with locked(out) as confirm_lock:
+            return _pack(catalog, labels, finding, str(source), out, settings, mapper, confirm_lock)
 
+
+def _pack(
+    catalog: Catalog,
+    labels: list[Label],
+    finding: str | None,
+    source: str,
+    out: Location,
+    settings: PackSettings,
+    mapper: Mapper,
+    confirm_lock: Callable[[], None],
+) -> Manifest:
     rows = catalog.rows.sample(frac=1, random_state=np.random.default_rng([settings.seed, 1]))
     meaning = "".join(label.model_dump_json() for label in labels)
-    if done := output.claim(out, settings, _digest(str(source)), _digest(meaning, rows)):
+    version = output.claim(out, settings, _digest(source), lambda version: _digest(meaning, rows, version))
+    if done := output.whole_manifest(out):
         say(f"{out} is already packed from this source with these settings.")
         return done
+    if (out / MANIFEST).exists():
+        say(f"Some files in {out} are damaged or missing, so it is packed again.")
 
-    shape = _shape(catalog, rows, settings)
+    ranges = None if version == 1 else catalog.pixel_ranges
+    shape = _shape(catalog, rows, settings, ranges)
     plan = dict(_plan(rows, shape))
-    receipts = _write_shards(catalog, plan, shape, out, settings, mapper or local_map)
+    receipts = _write_shards(catalog, plan, shape, ranges, out, settings, mapper)
+    confirm_lock()
     packed = _write_tables(plan, receipts, out)
     shape = next(iter(receipts.values())).shape
     shards = [receipts[name].shard for name in plan if receipts[name].shard.count]
+    tables = [name for name in out.files(recursive=False) if name.endswith((".parquet", ".regions.npz"))]
     manifest = Manifest(
         shape=list(shape),
         fit=settings.fit,
+        pixel_ranges=ranges,
         extension=_extension(shape, settings),
         labels=labels,
         finding=finding,
         splits={split: [shard for shard in shards if shard.name.startswith(split)] for split in SPLITS},
+        files={name: (out / name).sha256() for name in tables if name.partition(".")[0] in SPLITS},
     )
     output.finish(out, manifest)
     say(count_table(packed, labels, finding))
@@ -83,8 +111,9 @@ def pack(
     return manifest
 
 
-def _choose(catalog: Catalog, settings: PackSettings) -> tuple[list[Label], str | None]:
+def _choose(catalog: Catalog, settings: PackSettings, mapper: Mapper) -> tuple[list[Label], str | None]:
     """Settle which samples are packed, with which labels, in which split."""
+    spread_lists(catalog, settings)
     for condition in settings.where:
         apply_filter(catalog, condition)
     missing = catalog.rows["stamp"] == MISSING
@@ -99,6 +128,12 @@ def _choose(catalog: Catalog, settings: PackSettings) -> tuple[list[Label], str 
             raise UserError(f"{problem} Name their folder with --images, or leave them out with --skip-damaged.")
     find_patients(catalog, settings)
     labels, finding = add_labels(catalog, settings)
+    drop_repeated_rows(catalog)
+    if isinstance(catalog.samples, Encoded) and not settings.dry_run:
+        _scan(catalog, catalog.samples, settings, mapper)
+    catalog.notes += describe_ranges(catalog.pixel_ranges)
+    if "content" in catalog.rows and len(catalog.shape or ()) != 1:  # Equal vectors may well be different samples.
+        drop_copies(catalog)
     strata = np.zeros(len(catalog.rows), int)
     if any(label.name == finding and label.kind != "value" for label in labels):
         strata = catalog.rows[f"{PREFIX}{finding}"].fillna(-1).to_numpy(int) + 1
@@ -106,14 +141,44 @@ def _choose(catalog: Catalog, settings: PackSettings) -> tuple[list[Label], str 
     return labels, finding
 
 
-def _digest(text: str, rows: pd.DataFrame | None = None) -> str:
+def _results(mapper: Mapper, function: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
+    """Jobs return a user's mistake, which is raised here. Closing this ends the jobs under way."""
+    results = iter(mapper(function, jobs))
+    try:
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+            yield result
+    finally:
+        getattr(results, "close", lambda: None)()
+
+
+def _scan(catalog: Catalog, samples: Encoded, settings: PackSettings, mapper: Mapper) -> None:
+    """Give `catalog` each file's content hash, and the pixel ranges."""
+    rows, hashes, done = catalog.rows, np.zeros(len(catalog.rows), np.uint64), 0
+    extents: list[Extent] = []
+    size = min(max(math.ceil(len(rows) / SHARDS_WANTED), MEASURED_IN_A_JOB), LARGEST_SHARD)
+    parts = ((start, rows.iloc[start : start + size]) for start in range(0, len(rows), size))
+    jobs = (ScanJob(start, samples.take(part.index.to_numpy()), part["name"].tolist()) for start, part in parts)
+    with closing(_results(mapper, scan, jobs)) as results:  # type: ignore[type-var]
+        for found in results:
+            hashes[found.start : found.start + size] = found.hashes
+            extents, done = extents + found.extents, done + len(found.hashes)
+            progress("Reading the files", done, len(rows))
+    catalog.rows = rows.assign(content=hashes)
+    catalog.pixel_ranges = choose_ranges(extents, settings.pixel_range or ())
+
+
+def _digest(text: str, rows: pd.DataFrame | None = None, version: int = 2) -> str:
+    """Version 1 knew a file by its size and date, and later ones know it by its content."""
     digest = hashlib.sha256(text.encode(errors="replace"))
     if rows is not None:
-        digest.update(pd.util.hash_pandas_object(rows.drop(columns="patient"), index=False).to_numpy().tobytes())
+        known = rows.drop(columns=["patient", "content" if version == 1 else "stamp"], errors="ignore")
+        digest.update(pd.util.hash_pandas_object(known, index=False).to_numpy().tobytes())
     return digest.hexdigest()
 
 
-def _shape(catalog: Catalog, rows: pd.DataFrame, settings: PackSettings) -> tuple[int, ...]:
+def _shape(catalog: Catalog, rows: pd.DataFrame, settings: PackSettings, ranges: PixelRanges | None) -> tuple[int, ...]:
     """The packed shape. Under `auto`, one channel is a guess from a few images, which every shard then checks."""
     if catalog.shape is not None and len(catalog.shape) == 1:
         return catalog.shape
@@ -123,7 +188,7 @@ def _shape(catalog: Catalog, rows: pd.DataFrame, settings: PackSettings) -> tupl
     probes = catalog.samples.take(rows.index[:COLOUR_PROBES].to_numpy())
     for position, name in enumerate(rows["name"].iloc[:COLOUR_PROBES]):
         with suppress(UserError):
-            if probes.read(position, name, max(sides)).values.shape[2] == 3:
+            if probes.read(position, name, max(sides), ranges).values.shape[2] == 3:
                 say(_colour_note(name))
                 return (*sides, 3)
     return (*sides, 1)
@@ -150,21 +215,18 @@ def _plan(rows: pd.DataFrame, shape: tuple[int, ...]) -> Iterator[tuple[str, pd.
             yield f"{split}-{number:05d}", members.iloc[part]
 
 
-def _label_columns(rows: pd.DataFrame) -> list[str]:
-    return [column for column in rows.columns if column.startswith(PREFIX)]
-
-
 def _write_shards(
     catalog: Catalog,
     plan: dict[str, pd.DataFrame],
     shape: tuple[int, ...],
+    ranges: PixelRanges | None,
     out: Location,
     settings: PackSettings,
     mapper: Mapper,
 ) -> dict[str, Receipt]:
     """Write the shards that `out` still lacks."""
-    columns = _label_columns(catalog.rows)
-    digests = {name: _digest(repr(columns), rows) for name, rows in plan.items()}
+    columns = label_columns(catalog.rows)
+    digests = {name: _digest(repr((columns, ranges)), rows) for name, rows in plan.items()}
     earlier = [
         receipt
         for name, receipt in output.finished_shards(out).items()
@@ -187,6 +249,7 @@ def _write_shards(
             labels=plan[name][columns].to_numpy(np.float32),
             shape=shape,
             fit=settings.fit,
+            pixel_ranges=ranges,
             extension=_extension(shape, settings),
             stop_at_colour=settings.channels == "auto",
             skip_damaged=settings.skip_damaged,
@@ -196,22 +259,17 @@ def _write_shards(
     )
     done = sum(len(plan[name]) for name in receipts)
     progress("Packing", done, len(catalog.rows))
-    results = iter(mapper(write_shard, jobs))
-    try:
+    with closing(_results(mapper, write_shard, jobs)) as results:  # type: ignore[type-var]
         for result in results:
-            if isinstance(result, UserError):
-                raise result
             if isinstance(result, ColourFound):
                 colour.append(result.name)
             else:
                 receipts[result.shard.name] = result
                 done += len(plan[result.shard.name])
                 progress("Packing", done, len(catalog.rows))
-    finally:
-        getattr(results, "close", lambda: None)()
     if colour:
         say(_colour_note(min(colour)))
-        return _write_shards(catalog, plan, (*shape[:2], 3), out, settings, mapper)
+        return _write_shards(catalog, plan, (*shape[:2], 3), ranges, out, settings, mapper)
     return receipts
 
 
@@ -228,7 +286,7 @@ def _write_tables(plan: dict[str, pd.DataFrame], receipts: dict[str, Receipt], o
         rows = packed[packed["split"] == split]
         if rows.empty:
             raise UserError(f"Every image of the {split} split is damaged. Replace or remove them, and run this again.")
-        (out / f"{split}.parquet").write(rows[["name", *_label_columns(rows)]].to_parquet(index=False))
+        (out / f"{split}.parquet").write(rows[["name", *label_columns(rows)]].to_parquet(index=False))
         own = [receipts[name] for name in plan if name.startswith(split)]
         if own[0].regions:
             join_regions(out, split, own)

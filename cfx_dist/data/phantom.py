@@ -105,7 +105,7 @@ class Phantoms:
     def take(self, positions: np.ndarray) -> "Phantoms":
         return Phantoms(self.seed, self.numbers[positions], self.effusion[positions], self.tag[positions])
 
-    def read(self, position: int, name: str, side: int) -> Sample:
+    def read(self, position: int, name: str, side: int, ranges: object = None) -> Sample:
         rng = np.random.default_rng([self.seed, self.numbers[position]])
         drawn = draw(rng, side, effusion=bool(self.effusion[position]), tag=bool(self.tag[position]))
         return Sample(drawn.image, {"effusion": drawn.effusion_region, "tag": drawn.tag_region})

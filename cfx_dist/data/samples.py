@@ -6,6 +6,7 @@ from typing import Protocol, Self
 import numpy as np
 
 from cfx_dist.data.images import read_image, without_false_colour
+from cfx_dist.data.manifest import PixelRanges
 from cfx_dist.storage import Location
 
 
@@ -19,21 +20,31 @@ class Samples(Protocol):
     def take(self, positions: np.ndarray) -> Self:
         """These samples alone, in this order."""
 
-    def read(self, position: int, name: str, side: int) -> Sample:
+    def read(self, position: int, name: str, side: int, ranges: PixelRanges | None) -> Sample:
         """One sample, which is about to be resized so that its longer side is `side`."""
 
 
-@dataclass(frozen=True)
-class Files:
-    """Image files, named relative to a folder."""
-
-    folder: Location
+class Encoded:
+    """Samples that are image files, wherever those are kept."""
 
     def take(self, positions: np.ndarray) -> Self:
         return self
 
-    def read(self, position: int, name: str, side: int) -> Sample:
-        return Sample(read_image((self.folder / name).read(), name, shrink_towards=side))
+    def encoded(self, position: int, name: str) -> bytes:
+        raise NotImplementedError
+
+    def read(self, position: int, name: str, side: int, ranges: PixelRanges | None) -> Sample:
+        return Sample(read_image(self.encoded(position, name), name, ranges, side))
+
+
+@dataclass(frozen=True)
+class Files(Encoded):
+    """Image files, named relative to a folder."""
+
+    folder: Location
+
+    def encoded(self, position: int, name: str) -> bytes:
+        return (self.folder / name).read()
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,6 @@ class Arrays:
     def take(self, positions: np.ndarray) -> "Arrays":
         return Arrays(self.values[positions])
 
-    def read(self, position: int, name: str, side: int) -> Sample:
+    def read(self, position: int, name: str, side: int, ranges: PixelRanges | None) -> Sample:
         values = self.values[position]
         return Sample(values if values.ndim == 1 else without_false_colour(values))

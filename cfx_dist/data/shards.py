@@ -1,6 +1,5 @@
 """Writing one shard: the work that `cfx pack` spreads over cores or a cluster."""
 
-import hashlib
 import io
 import json
 import tarfile
@@ -10,8 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import BaseModel
 
+from cfx_dist.checksums import sha256, write_record
 from cfx_dist.data.images import encode_image, fit_image
-from cfx_dist.data.manifest import Fit, Shard
+from cfx_dist.data.index import index_file, index_lines
+from cfx_dist.data.manifest import Fit, PixelRanges, Shard
 from cfx_dist.data.samples import Samples
 from cfx_dist.errors import UserError
 from cfx_dist.storage import Location
@@ -30,6 +31,7 @@ class ShardJob:
     labels: np.ndarray  # float32 [N, len(label_names)]
     shape: tuple[int, ...]
     fit: Fit
+    pixel_ranges: PixelRanges | None
     extension: str
     stop_at_colour: bool
     skip_damaged: bool
@@ -42,7 +44,7 @@ class Receipt(BaseModel):
     digest: str
     shape: tuple[int, ...]
     skipped: dict[int, str]  # the reason, by position in the job
-    regions: list[str]
+    regions: dict[str, str]  # the SHA-256 of each feature's masks
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,11 @@ def write_shard(job: ShardJob) -> Receipt | ColourFound | UserError:
 
 def _write(job: ShardJob) -> Receipt | ColourFound:
     tar = bytearray()
-    index: list[str] = []
     skipped: dict[int, str] = {}
     regions: dict[str, list[np.ndarray]] = {}
     for position, name in enumerate(job.names):
         try:
-            sample = job.samples.read(position, name, max(job.shape[:2]))
+            sample = job.samples.read(position, name, max(job.shape[:2]), job.pixel_ranges)
         except UserError as error:
             if not job.skip_damaged:
                 raise UserError(f"{error} To pack without such images, add --skip-damaged.") from None
@@ -82,32 +83,30 @@ def _write(job: ShardJob) -> Receipt | ColourFound:
             mask = fit_image(region[..., None] * np.uint8(255), (*job.shape[:2], 1), job.fit)
             regions.setdefault(feature, []).append(mask[..., 0] > 127)
         labels = [None if np.isnan(value) else float(value) for value in job.labels[position]]
-        key = f"{job.name}-{len(index):04d}"
-        image = _append(tar, key, job.extension, encode_image(values, job.extension))
-        text = _append(tar, key, "json", json.dumps(dict(zip(job.label_names, labels, strict=True))).encode())
-        index.append(f"{image} {text}\n")
+        key = f"{job.name}-{position - len(skipped):04d}"
+        _append(tar, key, job.extension, encode_image(values, job.extension))
+        _append(tar, key, "json", json.dumps(dict(zip(job.label_names, labels, strict=True))).encode())
     tar += bytes(2 * tarfile.BLOCKSIZE + -(len(tar) + 2 * tarfile.BLOCKSIZE) % tarfile.RECORDSIZE)
 
-    if index:
+    if index := index_lines(io.BytesIO(tar)):
         with (job.out / f"{job.name}.tar").writing() as stream:
             stream.write(tar)
-        (job.out / f"{job.name}.idx").write(f"v1.2 {len(index)}\n{''.join(index)}")
-    for feature, masks in regions.items():
-        region_file(job.out, job.name, feature).write(np.packbits(masks).tobytes())
-    shard = Shard(name=job.name, count=len(index), size=len(tar), sha256=hashlib.sha256(tar).hexdigest())
-    receipt = Receipt(shard=shard, digest=job.digest, shape=job.shape, skipped=skipped, regions=list(regions))
-    (job.out / WORK / f"{job.name}.json").write(receipt.model_dump_json())
+        (job.out / f"{job.name}.idx").write(index_file(index))
+    bits = {feature: np.packbits(masks).tobytes() for feature, masks in regions.items()}
+    for feature, content in bits.items():
+        region_file(job.out, job.name, feature).write(content)
+    shard = Shard(name=job.name, count=len(index), size=len(tar), sha256=sha256(tar))
+    hashes = {feature: sha256(content) for feature, content in bits.items()}
+    receipt = Receipt(shard=shard, digest=job.digest, shape=job.shape, skipped=skipped, regions=hashes)
+    write_record(job.out / WORK / f"{job.name}.json", receipt.model_dump())
     return receipt
 
 
-def _append(tar: bytearray, key: str, extension: str, content: bytes) -> str:
-    """Add a member, and return its entry in DALI's index."""
+def _append(tar: bytearray, key: str, extension: str, content: bytes) -> None:
     member = tarfile.TarInfo(f"{key}.{extension}")
     member.size = len(content)
     tar += member.tobuf(tarfile.USTAR_FORMAT)
-    entry = f"{extension} {len(tar)} {member.size} {member.name}"
     tar += content + bytes(-member.size % tarfile.BLOCKSIZE)
-    return entry
 
 
 def region_file(out: Location, shard: str, feature: str) -> Location:

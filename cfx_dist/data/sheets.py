@@ -44,7 +44,7 @@ def _text(file: Location, settings: PackSettings) -> Iterator[IO[str]]:
     except UnicodeError:
         raise UserError(
             f"{file} is not {settings.encoding.removesuffix('-sig')} text. Save it as CSV UTF-8, "
-            "or name its encoding, such as --encoding cp1252 or --encoding utf-16."
+            "or name its encoding, such as --encoding cp1252, or --encoding utf-16 for Excel's Unicode Text."
         ) from None
     except (pd.errors.ParserError, csv.Error, OSError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot read the table {file}: {str(error).strip()}. Correct it or save it again.") from None
@@ -87,7 +87,10 @@ def read_cells(file: Location, settings: PackSettings) -> tuple[pd.DataFrame, st
     """The table's named columns, stripped, without empty rows; and which of them holds the images' paths."""
     header = read_header(file, settings)
     if header is None:
-        raise UserError(f"Found no column of image paths in {file}. Name it with --path-column.")
+        raise UserError(
+            f"Found no header with a column of image paths in the first {LINES_SEARCHED} lines of {file}. Name the "
+            "column with --path-column, or delete the lines above the header."
+        )
     if header.line < 0:
         raise UserError(f"{file} has no header. Add a first row that names the columns, such as path,label.")
     names = [name for name in header.names if name]

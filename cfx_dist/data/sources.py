@@ -2,25 +2,25 @@
 
 import os
 
+from cfx_dist.claims import EXPLAIN, PACK, is_claim
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data import builtin
 from cfx_dist.data.arrays import read_arrays
 from cfx_dist.data.catalog import Catalog
+from cfx_dist.data.discovery import image_files, without_outputs
 from cfx_dist.data.folders import read_images
-from cfx_dist.data.images import is_image, is_stray
 from cfx_dist.data.manifest import MANIFEST
-from cfx_dist.data.output import RECORD
 from cfx_dist.data.sheets import TABLE_SUFFIXES
 from cfx_dist.data.tables import read_tables, tables_in
 from cfx_dist.data.tars import TAR_SUFFIXES, read_tars
 from cfx_dist.errors import UserError, suggest
-from cfx_dist.storage import Location
+from cfx_dist.storage import Location, is_stray
 
 
 def read_source(source: str | os.PathLike[str] | Location, settings: PackSettings) -> Catalog:
     place = Location.of(source)
     # `cfx pack phantom phantom` must mean the same the second time, when a folder of that name holds its output.
-    if isinstance(source, str) and source in builtin.NAMES and (not place.exists() or (place / RECORD).exists()):
+    if isinstance(source, str) and source in builtin.NAMES and (not place.exists() or (place / PACK.file).exists()):
         return builtin.read_builtin(source, settings)
     if settings.count is not None:
         raise UserError(f"--count is for built-in data ({', '.join(builtin.NAMES)}). Use --where to pack a part.")
@@ -28,10 +28,10 @@ def read_source(source: str | os.PathLike[str] | Location, settings: PackSetting
         raise UserError(f"{place} does not exist, and is not built-in data. {suggest(place.name, builtin.NAMES)}")
     if place.is_dir():
         return _read_folder(place, settings)
-    if place.name.lower().endswith(TABLE_SUFFIXES):
+    if place.name.lower().endswith((*TABLE_SUFFIXES, ".txt")):
         return read_tables([place], settings)
     if place.suffix == ".npz":
-        return read_arrays(place)
+        return read_arrays(place, settings)
     if place.name.lower().endswith(TAR_SUFFIXES):
         return read_tars(place.parent, {place.name: place.parent.stats(recursive=False)[place.name]}, settings)
     fix = {".xlsx": "Save the sheet as CSV UTF-8", ".xls": "Save the sheet as CSV UTF-8", ".zip": "Unpack it first"}
@@ -42,18 +42,18 @@ def read_source(source: str | os.PathLike[str] | Location, settings: PackSetting
 
 def _read_folder(folder: Location, settings: PackSettings) -> Catalog:
     top = [name for name in folder.files(recursive=False) if not is_stray(name)]
-    if RECORD in top and MANIFEST in top:
+    if PACK.file in top and MANIFEST in top:
         raise UserError(f"{folder} is already packed. Give it to `cfx train` as data=…")
+    if EXPLAIN.file in top and is_claim(folder / EXPLAIN.file):
+        raise UserError(f"{folder} is an output of `cfx explain`. Give the images' folder, or its counterfactuals/.")
     tables, notes = tables_in(folder, top, settings)
     if tables:
         catalog = read_tables(tables, settings)
     else:
-        stats = folder.stats()
-        # `cfx pack images images/shards` must not find its own shards the second time.
-        packed = tuple(name.removesuffix(RECORD) for name in stats if name.endswith(f"/{RECORD}"))
-        stats = {name: value for name, value in stats.items() if not name.startswith(packed)}
+        stats, left_out = without_outputs(folder, folder.stats())
+        notes += left_out
         tars = {name: stats[name] for name in stats if name.lower().endswith(TAR_SUFFIXES) and not is_stray(name)}
-        loose = sum(is_image(folder, name) for name in stats) if tars else 0
+        loose = len(image_files(folder, stats)) if tars else 0
         catalog = read_tars(folder, tars, settings) if len(tars) > loose else read_images(folder, stats, settings)
     catalog.notes[:0] = notes
     return catalog

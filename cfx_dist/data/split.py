@@ -1,15 +1,19 @@
 """One split of packed data, as rows 0 … count-1 in the order of its shards."""
 
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
-from pyarrow import ArrowInvalid, Table, parquet
+from pyarrow import ArrowException, BufferReader, Table, parquet
 
+from cfx_dist import disk
+from cfx_dist.checksums import sha256
 from cfx_dist.config.run import DataFacts
-from cfx_dist.data.manifest import Manifest
-from cfx_dist.errors import UserError
+from cfx_dist.data.index import index_lines
+from cfx_dist.data.manifest import REPACK, Manifest
+from cfx_dist.errors import DamagedFileError, UserError
 from cfx_dist.storage import Location
 
 
@@ -43,20 +47,23 @@ class Split:
     @cached_property
     def labels(self) -> np.ndarray:
         """float32 [count, labels], in the manifest's order. NaN is unknown."""
-        table = self._table([f"label:{label.name}" for label in self.manifest.labels])
-        columns = [column.to_numpy() for column in table.columns]
+        columns = [column.to_numpy() for column in self._table().columns[1:]]
         return np.array(columns, np.float32).reshape(len(columns), len(self)).T.copy()
 
     def names(self) -> list[str]:
         """What each image was called in the source."""
-        return self._table(["name"])["name"].to_pylist()
+        return self._table()["name"].to_pylist()
 
-    def _table(self, columns: list[str]) -> Table:
-        try:
-            with (self.folder / f"{self.name}.parquet").open() as stream:
-                return parquet.read_table(stream, columns=columns, use_threads=False)
-        except ArrowInvalid:
-            raise self._damaged(f"{self.name}.parquet") from None
+    def _table(self) -> Table:
+        file = self.folder / f"{self.name}.parquet"
+        content, columns = file.read() if file.exists() else b"", [f"label:{x.name}" for x in self.manifest.labels]
+        with suppress(ArrowException, OSError, KeyError, ValueError):
+            if self.manifest.files.get(file.name) in (None, sha256(content)):
+                table = parquet.ParquetFile(BufferReader(content)).read(use_threads=False).select(["name", *columns])
+                table.validate(full=True)
+                if len(table) == len(self):
+                    return table
+        raise DamagedFileError(file, REPACK)
 
     def shard_of(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, rows, side="right") - 1
@@ -68,22 +75,32 @@ class Split:
         runs = zip(np.split(shards, cuts), np.split(rows, cuts), strict=True)
         return [(int(shard[0]), run - self.starts[shard[0]]) for shard, run in runs if len(run)]
 
-    def shard_file(self, number: int, suffix: str = ".tar") -> Path:
-        """A shard or its index on this machine, fetched once if the data is remote."""
+    def shard_file(self, number: int) -> Path:
+        """A shard on this machine, fetched once if the data is remote, and checked against its SHA-256."""
         shard = self.manifest.splits[self.name][number]
-        path = (self.folder / f"{shard.name}{suffix}").local(version=shard.sha256)
-        if not path.exists() or (suffix == ".tar" and path.stat().st_size != shard.size):
-            raise self._damaged(f"{shard.name}{suffix}")
+        file = self.folder / f"{shard.name}.tar"
+        path = file.local(version=shard.sha256)
+        if not path.exists() or disk.sha256_of(path) != shard.sha256:
+            if not file.is_local:
+                path.unlink(missing_ok=True)  # so that the mended shard is fetched
+            raise DamagedFileError(file, REPACK)
         return path
 
+    def index(self, number: int) -> list[str]:
+        """A shard's index, from the checked shard itself. The `.idx` beside it is for other programs."""
+        return _index(*disk.version(self.shard_file(number)))
+
     def check(self) -> None:
-        """Refuse data whose shards were lost or cut short, as by an interrupted copy."""
+        """Refuse at once data whose shards were lost or cut short, as by an interrupted copy."""
         for shard in self.manifest.splits[self.name]:
-            if (self.folder / f"{shard.name}.tar").size() != shard.size:
-                raise self._damaged(f"{shard.name}.tar")
+            if (file := self.folder / f"{shard.name}.tar").size() != shard.size:
+                raise DamagedFileError(file, REPACK)
 
     def undecodable(self, cause: object) -> UserError:
-        return UserError(f"A {self.name} shard in {self.folder} is damaged ({cause}). Pack it again.")
+        return UserError(f"An image in a {self.name} shard of {self.folder} cannot be decoded ({cause}). {REPACK}")
 
-    def _damaged(self, file: str) -> UserError:
-        return UserError(f"{self.folder / file} is missing or differs from its manifest. Copy or pack it again.")
+
+@lru_cache(512)
+def _index(path: Path, *_: int) -> list[str]:
+    with path.open("rb", buffering=0) as tar:
+        return index_lines(tar)

@@ -1,25 +1,21 @@
 """Label tables: a row for each image."""
 
-import re
-
 import pandas as pd
 
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.catalog import Catalog, find_column, make_rows, need_column
+from cfx_dist.data.columns import is_identifying
 from cfx_dist.data.folders import read_paths
 from cfx_dist.data.layouts import Layout, mimic_labels, recognise
 from cfx_dist.data.locate import locate
-from cfx_dist.data.patients import PATIENT_COLUMNS, patient_column
+from cfx_dist.data.patients import patient_column
 from cfx_dist.data.samples import Files
-from cfx_dist.data.sheets import TABLE_SUFFIXES, read_cells, read_header
+from cfx_dist.data.sheets import LINES_SEARCHED, TABLE_SUFFIXES, read_cells, read_header
 from cfx_dist.data.splits import SPLIT_NAMES, split_named_in
 from cfx_dist.errors import UserError
 from cfx_dist.storage import Location
 
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "data split", "dataset", "fold")
-LABEL_LIKE = re.compile("(?i)class|label|category")
-IDENTIFYING_WORDS = "id|uid|key|url|index|name|date|dob|birth|accession|unnamed"
-IDENTIFIER = re.compile(rf"(?i:(.*[\W_])?({IDENTIFYING_WORDS})([\W_].*)?)|.*[a-z](U?I[Dd]|Name|Date)")
 
 
 def tables_in(folder: Location, names: list[str], settings: PackSettings) -> tuple[list[Location], list[str]]:
@@ -31,7 +27,8 @@ def tables_in(folder: Location, names: list[str], settings: PackSettings) -> tup
     if not tables:
         if headless := [file for file, header in headers.items() if header.line < 0]:
             return headless[:1], []
-        return [], [f"Ignored {file.name}: it has no column of image paths (--path-column)." for file in files]
+        reason = f"its first {LINES_SEARCHED} lines have no header with a column of image paths (--path-column)"
+        return [], [f"Ignored {file.name}: {reason}." for file in files]
     listed = ", ".join(file.name for file in tables)
     if len(tables) > 1 and len({split_named_in(file.name) for file in tables} - {""}) < len(tables):
         raise UserError(f"{folder} holds several label tables: {listed}. Give the one that you mean as the source.")
@@ -75,19 +72,23 @@ def read_tables(files: list[Location], settings: PackSettings) -> Catalog:
     if labels is None:
         others = {split_column, *(part.path_column for part in layouts)}
         labels = label_candidates([column for column in cells.columns if column not in others], settings)
-    if not labels and "label" in in_paths:
-        cells["label"], labels = in_paths["label"], ["label"]
+        labels = with_folder_label(cells, labels, in_paths)
     rows = make_rows(names, stamps, split=splits)
-    catalog = Catalog(Files(folder), rows, cells, labels, coded=layout.coded, groups=in_paths["group"], notes=notes)
-    _drop_repeats(catalog, files[0])
-    return catalog
+    return Catalog(Files(folder), rows, cells, labels, coded=layout.coded, groups=in_paths["group"], notes=notes)
+
+
+def with_folder_label(cells: pd.DataFrame, labels: list[str], paths: pd.DataFrame) -> list[str]:
+    """A table without labels takes them from the images' folders, as a column `label` of `cells`."""
+    if labels or "label" not in paths or "label" in cells:
+        return labels
+    cells["label"] = paths["label"]
+    return ["label"]
 
 
 def label_candidates(columns: list[str], settings: PackSettings) -> list[str]:
     """The columns whose names do not mark them as identifiers, which must stay out of the shards."""
     patient = patient_column(columns, settings)
-    identifiers = [name for name in columns if IDENTIFIER.fullmatch(name) or find_column([name], *PATIENT_COLUMNS)]
-    return [name for name in columns if name != patient and (name not in identifiers or LABEL_LIKE.match(name))]
+    return [name for name in columns if name != patient and not is_identifying(name)]
 
 
 def _read_layout(file: Location, settings: PackSettings) -> Layout:
@@ -105,19 +106,3 @@ def find_split_column(cells: pd.DataFrame, settings: PackSettings) -> str | None
         if column and (name == "split" or cells[column].str.lower().isin(SPLIT_NAMES).any()):
             return column
     return None
-
-
-def _drop_repeats(catalog: Catalog, file: Location) -> None:
-    names = catalog.rows["name"]
-    repeated = names.duplicated(keep=False)
-    if not repeated.any():
-        return
-    versions = catalog.columns.loc[repeated, catalog.label_columns].set_index(names[repeated])
-    differs = versions.groupby(level=0).nunique() > 1
-    if differs.any(axis=None):
-        name = str(differs.any(axis=1).idxmax())
-        raise UserError(
-            f"{file} has several rows for {name}, which differ in '{differs.loc[name].idxmax()}'. "
-            "Keep one row for each image."
-        )
-    catalog.keep(~names.duplicated(), "the row repeats an earlier one")

@@ -13,14 +13,15 @@ from cfx_dist.config.pack import PackSettings
 from cfx_dist.console import progress
 from cfx_dist.data.catalog import Catalog, make_rows
 from cfx_dist.data.folders import read_paths
-from cfx_dist.data.images import SUFFIXES, is_stray, read_image
+from cfx_dist.data.images import SUFFIXES
 from cfx_dist.data.locate import stamp
-from cfx_dist.data.samples import Sample
+from cfx_dist.data.samples import Encoded
 from cfx_dist.data.sheets import TABLE_SUFFIXES
 from cfx_dist.data.splits import split_named_in
-from cfx_dist.data.tables import find_split_column, label_candidates
+from cfx_dist.data.tables import find_split_column, label_candidates, with_folder_label
+from cfx_dist.disk import printable
 from cfx_dist.errors import UserError
-from cfx_dist.storage import Location
+from cfx_dist.storage import Location, is_stray
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 CLASS_MEMBERS = ("cls", "cls2", "class", "label")
@@ -28,18 +29,18 @@ READ_AHEAD = 1 << 16
 
 
 @dataclass(frozen=True)
-class Members:
+class Members(Encoded):
     tars: list[Location]
     places: np.ndarray  # int64 [N, 3]: which tar, the offset in it, and the size
 
     def take(self, positions: np.ndarray) -> "Members":
         return Members(self.tars, self.places[positions])
 
-    def read(self, position: int, name: str, side: int) -> Sample:
+    def encoded(self, position: int, name: str) -> bytes:
         number, offset, size = self.places[position].tolist()
         with self.tars[number].open() as stream:
             stream.seek(offset)
-            return Sample(read_image(stream.read(size), name, shrink_towards=side))
+            return stream.read(size)
 
 
 @dataclass
@@ -68,8 +69,7 @@ def read_tars(folder: Location, stats: dict[str, tuple[int, int]], settings: Pac
     split_column = find_split_column(columns, settings)
     splits = columns[split_column] if split_column else found["split"].mask(found["split"] == "", paths["split"])
     labels = label_candidates([column for column in columns.columns if column != split_column], settings)
-    if not labels and "label" in paths:
-        columns["label"], labels = paths["label"], ["label"]
+    labels = with_folder_label(columns, labels, paths)
     return Catalog(
         Members([folder / tar for tar in stats], np.array(places)),
         make_rows(found["tar"] + "/" + found["member"], found["stamp"], split=splits),
@@ -87,7 +87,9 @@ def _entries(file: Location) -> Iterator[_Entry]:
     try:
         with io.BufferedReader(file.open(), READ_AHEAD) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:  # type: ignore[type-var]
             for member in tar:
-                name = "/".join(part for part in member.name.replace("\\", "/").split("/") if part.strip("."))
+                name = "/".join(
+                    part for part in printable(member.name).replace("\\", "/").split("/") if part.strip(".")
+                )
                 if member.isreg() and not is_stray(name):
                     _add(entries, name, member, tar, file)
     except (tarfile.TarError, OSError) as error:

@@ -14,6 +14,7 @@ from pathlib import Path
 from sys import modules, platform
 from typing import Any
 
+from cfx_dist import shutdown
 from cfx_dist.errors import UserError
 
 OBJECT_STORE_BYTES = 200_000_000  # images never pass through it
@@ -114,6 +115,7 @@ def _joined() -> Iterator[None]:
 @contextmanager
 def _private(dashboard: bool) -> Iterator[None]:
     import ray
+    from joblib import cpu_count
     from ray._private import ray_constants
 
     # Ray's sockets live below this folder, and their paths may not be longer than 107 bytes.
@@ -132,6 +134,7 @@ def _private(dashboard: bool) -> Iterator[None]:
                 _init(
                     "local",
                     runtime_env={"env_vars": own},
+                    num_cpus=cpu_count(),  # Ray's own count ignores the process's CPU affinity.
                     include_dashboard=dashboard,
                     object_store_memory=OBJECT_STORE_BYTES,
                 )
@@ -157,7 +160,11 @@ def _init(address: str, **options: Any) -> None:
     # Until its logging is set up, Ray's C++ writes straight to the standard error.
     kept = os.dup(2)
     try:
-        with warnings.catch_warnings(action="ignore"), Path(os.devnull).open("wb") as nowhere:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Path(os.devnull).open("wb") as nowhere,
+            shutdown.keeping_handler(),
+        ):
             os.dup2(nowhere.fileno(), 2)
             ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
     finally:

@@ -34,10 +34,7 @@ def demo(out: str) -> None:
         check_storage(folder, {})
         on_workers(partial(_train, folder), plan(1, None, working_gpus(None), supply()), folder, max_failures=1)
     for name in CLASSIFIERS:
-        job = Job(str(folder / name), [str(folder / "shards")], str(folder / name / "explained"), ExplainSettings())
-        chunks = job.claim()
-        job.follow(chunks, job.here(chunks))
-        job.finish()
+        Job(str(folder / name), [str(folder / "shards")], str(folder / name / "explained"), ExplainSettings()).run()
     console.say("\nBoth classifiers are accurate. See which one looks at the lung, and which at the tag:")
     for name in CLASSIFIERS:
         console.say(str(folder / name / "report.html"))

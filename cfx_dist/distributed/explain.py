@@ -13,10 +13,11 @@ from cfx_dist.classifiers.functions import anchored_function
 from cfx_dist.classifiers.runtime import provider_problem
 from cfx_dist.config.commands import ExplainSettings
 from cfx_dist.data.decoding import ahead
+from cfx_dist.data.manifest import PixelRanges
 from cfx_dist.distributed import cluster
 from cfx_dist.distributed.places import check_storage, lasting, shared
 from cfx_dist.distributed.resources import Demand, plan, supply, working_gpus
-from cfx_dist.errors import UserError, WorkersLostError
+from cfx_dist.errors import UserError, WorkerError
 from cfx_dist.inference.batch import ChunkExplainer
 from cfx_dist.inference.job import Job
 from cfx_dist.inference.sources import Chunk
@@ -30,40 +31,49 @@ def explain(model: str, inputs: Sequence[str], out: str, options: ExplainSetting
     lasting(out)
     if options.classifier:
         options = options.but(classifier=anchored_function(options.classifier))
-    if cluster.available() or options.workers:
-        job = Job(model, inputs, out, options.but(device="cpu"))  # which here only checks: the head may have no GPU
-        with cluster.connected():
-            nodes = supply()
-            gpus: float | None = {"auto": None, "cpu": 0, "cuda": 1}[options.device]
-            if gpus and not any(kind.gpus for kind in nodes):
-                raise UserError("--device cuda: the cluster has no GPU and can start none. Use --device cpu.")
-            plan(options.workers or 1, None, gpus, nodes)  # refuses what can never start
-            check_storage(job.out, {"MODEL": job.model, "INPUT": job.inputs[0]})
-            if chunks := job.claim():
-                gpus = working_gpus(gpus, provider_problem, "Use --device cpu.")
-                demand = plan(options.workers or 1, None, gpus, nodes, copies=1 if options.workers else MOST_ACTORS)
-                # An actor's words never reach the user, so one that holds a GPU has to use it or stop.
-                options = options.but(device="cuda" if gpus else "cpu")
-                actors = min(options.workers or min(demand.room(nodes), MOST_ACTORS), len(chunks))
-                job.follow(chunks, _on_actors(job, options, chunks, Demand(actors, demand.cpus, demand.gpus)))
-    else:
-        job = Job(model, inputs, out, options)
-        job.follow(chunks := job.claim(), job.here(chunks))
-    job.finish()
+    if not cluster.available() and not options.workers:
+        Job(model, inputs, out, options).run()
+        return
+    job = Job(model, inputs, out, options.but(device="cpu"))  # which here only checks: the head may have no GPU
+    with cluster.connected():
+        nodes = supply()
+        asked: float | None = {"auto": None, "cpu": 0, "cuda": 1}[options.device]
+        if asked and not any(kind.gpus for kind in nodes):
+            raise UserError("--device cuda: the cluster has no GPU and can start none. Use --device cpu.")
+        plan(options.workers or 1, None, asked, nodes)  # refuses what can never start
+
+        def on_actors(chunks: list[Chunk]) -> Iterator[int]:
+            gpus = working_gpus(asked, provider_problem, "Use --device cpu.")
+            demand = plan(options.workers or 1, None, gpus, nodes, copies=1 if options.workers else MOST_ACTORS)
+            # An actor's words never reach the user, so one that holds a GPU has to use it or stop.
+            there = options.but(device="cuda" if gpus else "cpu")
+            actors = min(options.workers or min(demand.room(nodes), MOST_ACTORS), len(chunks))
+            return _on_actors(job, there, chunks, Demand(actors, demand.cpus, demand.gpus))
+
+        check_storage(job.out, {"MODEL": job.model, "INPUT": job.places[0]})
+        job.run(on_actors)
 
 
 class ExplainActor:
     """Reads, explains and writes whole chunks, so no image passes through Ray and no reader competes for CPUs."""
 
     def __init__(
-        self, model: Location, out: Location, options: ExplainSettings, threads: int, sees_out: Callable[[], None]
+        self,
+        model: Location,
+        out: Location,
+        options: ExplainSettings,
+        threads: int,
+        ranges: PixelRanges | None,
+        sees_out: Callable[[], None],
     ) -> None:
-        self.arguments, self.sees_out = (model, out, options, threads), sees_out
+        self.arguments, self.ranges, self.sees_out = (model, out, options, threads), ranges, sees_out
 
     @cached_property
     def explainer(self) -> ChunkExplainer:
         self.sees_out()
-        return ChunkExplainer(*self.arguments)
+        explainer = ChunkExplainer(*self.arguments)
+        explainer.pixel_ranges = self.ranges
+        return explainer
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         chunks = pickle.loads(row["chunks"])
@@ -87,7 +97,14 @@ def _on_actors(job: Job, options: ExplainSettings, chunks: list[Chunk], demand: 
     with shared(job.out) as sees_out, warnings.catch_warnings(action="ignore"):
         done = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
             ExplainActor,
-            fn_constructor_args=(job.model, job.out, options, demand.cpus // size, sees_out),
+            fn_constructor_args=(
+                job.model,
+                job.out,
+                options,
+                demand.cpus // size,
+                job.explainer.pixel_ranges,
+                sees_out,
+            ),
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=most, initial_size=most),
             num_cpus=demand.cpus,
             num_gpus=demand.gpus,
@@ -99,4 +116,4 @@ def _on_actors(job: Job, options: ExplainSettings, chunks: list[Chunk], demand: 
                     raise UserError(str(problem))
                 yield int(sum(batch["images"]))
         except ray.exceptions.RayError as error:
-            raise WorkersLostError(f"The actors kept failing. The same command goes on from here.\n{error}") from None
+            raise WorkerError(f"The actors kept failing. The same command goes on from here.\n{error}") from None

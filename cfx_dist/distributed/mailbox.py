@@ -9,6 +9,11 @@ import ray
 class _Letters:
     def __init__(self) -> None:
         self.letters: list[bytes] = []
+        self.stopping = False
+
+    def should_stop(self, now: bool = False) -> bool:
+        self.stopping |= now
+        return self.stopping
 
     def post(self, letter: bytes) -> None:
         self.letters.append(letter)
@@ -30,6 +35,12 @@ class Mailbox:
 
     def drain(self) -> list[Any]:
         return [pickle.loads(letter) for letter in ray.get(self.actor.drain.remote())]
+
+    def ask_to_stop(self) -> None:
+        self.actor.should_stop.remote(True)
+
+    def should_stop(self) -> bool:
+        return ray.get(self.actor.should_stop.remote())
 
     def close(self) -> None:
         ray.kill(self.actor)

@@ -12,10 +12,11 @@ from cfx_dist.data.pack import pack as pack_with
 from cfx_dist.distributed import cluster
 from cfx_dist.distributed.places import check_storage, lasting, shared
 from cfx_dist.distributed.resources import plan, supply
-from cfx_dist.errors import UserError, WorkersLostError
+from cfx_dist.errors import UserError, WorkerError
 from cfx_dist.storage import Location
 
 MOST_TASKS = 512
+LAST_TASKS_SECONDS = 20
 
 
 def pack(source: str | os.PathLike[str], out: str | os.PathLike[str], **options: Any) -> Manifest | None:
@@ -51,7 +52,7 @@ def _on_cluster(out: Location, function: Callable[[Any], Any], jobs: Iterable[An
                 running += [start(job) for job in islice(waiting, 1)]
                 yield ray.get(done)
         except ray.exceptions.RayError as error:
-            raise WorkersLostError(f"A shard kept failing. The same command goes on from here.\n{error}") from None
+            raise WorkerError(f"A shard kept failing. The same command goes on from here.\n{error}") from None
         finally:
-            for task in running:
-                ray.cancel(task)
+            if running:  # They are waited for, since cancelling a task just as it ends can crash Ray's driver.
+                ray.wait(running, num_returns=len(running), timeout=LAST_TASKS_SECONDS)

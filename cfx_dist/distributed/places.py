@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from cfx_dist.config.run import RunSettings
+from cfx_dist.disk import PARTIAL_SUFFIX
 from cfx_dist.distributed import cluster
 from cfx_dist.errors import UserError
-from cfx_dist.storage import PARTIAL_SUFFIX, Location
+from cfx_dist.storage import Location
 
 _JOB_COPY = "/runtime_resources/"  # where Ray unpacks a job's working directory, on each node
 _FIX = "Give an s3:// URI, or an absolute path on a disk that every node shares."

@@ -25,7 +25,7 @@ RETRIES = 3
 def evaluate(runs: Sequence[str], out: str | None, options: EvaluateSettings) -> None:
     places = [Location.of(run) for run in runs]
     folder = lasting(out) if out else places[0] / "evaluation"
-    paths = ("data", "training_data", "autoencoder", "realism_autoencoder")
+    paths = ("data", "training_data", "autoencoder", "realism_autoencoder", "classifier_weights")
     moved = {key: str(Location.of(value)) for key in paths if (value := getattr(options, key))}
     moved |= {"classifier": anchored(options.classifier)} if options.classifier else {}
     table = _on_one_worker(partial(compare, places, folder, options.but(**moved)), places[0], folder)
@@ -35,11 +35,10 @@ def evaluate(runs: Sequence[str], out: str | None, options: EvaluateSettings) ->
     console.say(f"Report: {folder / 'report.html'}")
 
 
-def export(run: str, out: str, precision: Precision, data: str | None, classifier: str | None) -> None:
+def export(run: str, out: str, precision: Precision, **moved: str | None) -> None:
+    """`moved` says where the run's `data`, `classifier` and `weights` are now."""
     place, file = Location.of(run), lasting(out)
-    work = partial(
-        export_again, place, file, precision, data and str(Location.of(data)), classifier and anchored(classifier)
-    )
+    work = partial(export_again, place, file, precision, {key: path and anchored(path) for key, path in moved.items()})
     _on_one_worker(work, place, file.parent)
     console.say(f"Wrote {file}")
 

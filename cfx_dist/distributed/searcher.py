@@ -54,8 +54,9 @@ class SweepSearcher(Searcher):
         return len(self.waiting) + max(self.sweep.options.trials - len(self.trials), 0)
 
     def suggest(self, trial_id: str) -> Any:
-        if not self.waiting and (values := self._untried() if self.trials else {}) is not None:
-            self.trials.append({"trial": len(self.trials), "values": values, "rungs": {}})
+        number = self.sweep.free_number({trial["trial"] for trial in self.trials})
+        if not self.waiting and (values := self._untried() if number else {}) is not None:
+            self.trials.append({"trial": number, "values": values, "rungs": {}})
             self.waiting.append(self.trials[-1])
         if self.waiting:
             trial = self.live[trial_id] = self.waiting.pop(0)

@@ -16,6 +16,7 @@ from cfx_dist.distributed.places import check_storage, lasting, run_inputs
 from cfx_dist.distributed.resources import Demand, plan_run, working_gpus
 from cfx_dist.errors import UserError
 from cfx_dist.evaluation.summary import describe
+from cfx_dist.locks import locked
 from cfx_dist.storage import Location
 
 if TYPE_CHECKING:
@@ -36,17 +37,17 @@ def train(recipe: str | os.PathLike[str], classifier: ClassifierSource = None, *
     Manifest.read(Location.of(settings.data))
     if given is not None:
         _check_sendable(given)
-    with cluster.connected():
+    with locked(out), cluster.connected():
         plan_run(settings, settings.gpus_per_worker)  # refuses what can never start
         check_storage(out, run_inputs(settings))
 
         # These import torch, which the checks above should not wait for.
-        from cfx_dist.training.folders import stored_scores
+        from cfx_dist.training.folders import finished_scores
         from cfx_dist.training.preflight import prepare
 
         gpus = cache(partial(working_gpus, settings.gpus_per_worker))
         settings = prepare(settings, given, gpus)
-        if scores := stored_scores(out):
+        if scores := finished_scores(out, settings):
             console.say(f"{out} is already finished, with these settings.")
         else:
             scores = _on_workers(settings, given, plan_run(settings, gpus()))

@@ -19,8 +19,9 @@ from cfx_dist.data.manifest import Manifest
 from cfx_dist.distributed import cluster
 from cfx_dist.distributed.places import check_storage, lasting, run_inputs, shared
 from cfx_dist.distributed.resources import Demand, plan_run, supply, working_gpus
-from cfx_dist.errors import UserError, WorkersLostError
+from cfx_dist.errors import UserError, WorkerError
 from cfx_dist.evaluation.summary import describe
+from cfx_dist.locks import locked
 from cfx_dist.storage import Location
 
 if TYPE_CHECKING:
@@ -42,13 +43,13 @@ def tune(recipe: str, space: str, overrides: Mapping[str, Any]) -> None:
     dimensions, out = load_space(space, base), lasting(base.out)
     Manifest.read(Location.of(base.data))
     # When a trial of several workers is lost, Ray asks the dashboard before it frees what the workers held.
-    with cluster.connected(dashboard=base.workers > 1):
+    with locked(out), cluster.connected(dashboard=base.workers > 1):
         plan_run(base, base.gpus_per_worker)  # refuses what can never start
         check_storage(out, run_inputs(base))
 
         # These import torch, which the checks above should not wait for.
         from cfx_dist.distributed.workers import on_workers
-        from cfx_dist.training.folders import stored_scores
+        from cfx_dist.training.folders import finished_scores
         from cfx_dist.training.trials import Sweep
 
         gpus = cache(partial(working_gpus, base.gpus_per_worker))
@@ -61,7 +62,7 @@ def tune(recipe: str, space: str, overrides: Mapping[str, Any]) -> None:
             )
         console.say(f"The best is trial {best['trial']}. Scoring it on the test split.")
         winner = sweep.folder(best["trial"])
-        scores = stored_scores(winner) or on_workers(
+        scores = finished_scores(winner, sweep.prepared(best)) or on_workers(
             partial(sweep.crown, best), replace(whole, workers=1), out, base.max_failures
         )
     console.say(describe(scores))
@@ -101,7 +102,7 @@ def _trial(sweep: "Sweep", demand: Demand, sees_out: Callable[[], None], config:
             else:
                 scores = work(World.single(demand.gpus))
     except Exception as error:  # Such as a network too large for the GPU, which another attempt would not cure.
-        problem = str(error) if isinstance(error, UserError | WorkersLostError) else repr(error)
+        problem = str(error) if isinstance(error, UserError | WorkerError) else repr(error)
         tune.report({"done": True, "problem": problem})
     else:
         assert scores is not None

@@ -1,11 +1,12 @@
 """Runs a function on a group of Ray Train workers that are replaced when they are lost."""
 
+import math
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,12 +19,13 @@ from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.placement_group import PlacementGroup
 
-from cfx_dist import console
+from cfx_dist import console, shutdown
 from cfx_dist.distributed.cluster import private_folder, state_folder
+from cfx_dist.distributed.failures import lasting_failure
 from cfx_dist.distributed.mailbox import Mailbox
 from cfx_dist.distributed.places import shared
 from cfx_dist.distributed.resources import PATIENCE_SECONDS, WAITING, Demand
-from cfx_dist.errors import UserError, WorkersLostError
+from cfx_dist.errors import UserError, WorkerError
 from cfx_dist.gpu import ON_CPUS, torch_device
 from cfx_dist.storage import Location
 
@@ -34,6 +36,7 @@ Value = TypeVar("Value")
 
 JOIN_SECONDS = 120
 ABORT_SECONDS = 10
+CHECKPOINT_SECONDS = 20  # after SIGTERM. Kubernetes and Slurm kill a job 30 seconds after sending it.
 _INTERFACE = (
     "If a node has several network interfaces, name the one that joins the nodes, such as eth0, in NCCL_SOCKET_IFNAME "
     "and GLOO_SOCKET_IFNAME on each. Firewalls must let the nodes reach each other on every port."
@@ -150,13 +153,14 @@ class _Watcher:
     def __init__(self, mailbox: Mailbox) -> None:
         self.mailbox, self.heard = mailbox, time.monotonic()
         self.started = False
+        self.deadline = math.inf
         self.value: Any = None
         self.notices: set[console.Notice] = set()
 
     def __call__(self) -> None:
         for letter in self.mailbox.drain():
             self.heard = time.monotonic()
-            if isinstance(letter, UserError):
+            if isinstance(letter, BaseException):
                 raise letter
             if isinstance(letter, _Returned):
                 self.value = letter.value
@@ -169,10 +173,35 @@ class _Watcher:
             elif letter not in self.notices:  # Every worker may have sent it.
                 self.notices.add(letter)
                 console.emit(letter)
+        if shutdown.requested.is_set():
+            self.mailbox.ask_to_stop()
+            self.deadline = min(self.deadline, time.monotonic() + CHECKPOINT_SECONDS * self.started)
+            if time.monotonic() >= self.deadline:
+                raise shutdown.Terminated
         if time.monotonic() - self.heard > PATIENCE_SECONDS:
             self.heard = time.monotonic()
             if placement_groups("PENDING", "RESCHEDULING"):
                 console.say(WAITING)
+
+
+@contextmanager
+def _listening(mailbox: Mailbox) -> Iterator[None]:
+    """Pass the driver's SIGTERM on to the leading worker's loop or, where no loop would save, answer it at once."""
+    ended = threading.Event()
+
+    def listen() -> None:
+        with suppress(ray.exceptions.RayError):
+            while not ended.wait(0.5):
+                if mailbox.should_stop():
+                    shutdown.requested.set()
+                    if not shutdown.is_deferred():
+                        mailbox.post(shutdown.Terminated())
+
+    threading.Thread(target=listen, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def on_workers(work: Callable[["World"], Value], demand: Demand, out: Location, max_failures: int) -> Value:
@@ -197,10 +226,14 @@ def on_checked_workers(
                         mailbox.post(letter)
 
                 post(_Started())
-                with console.redirected(post):
+                with console.redirected(post), _listening(mailbox) if world.leads else nullcontext():
                     post(_Returned(work(world)))
-            except UserError as error:  # Ray would retry it, and it would only recur.
-                mailbox.post(error)
+            except shutdown.Terminated as stopped:
+                mailbox.post(stopped)
+            except Exception as error:
+                if (failure := lasting_failure(error)) is None:
+                    raise  # for Ray to start new workers
+                mailbox.post(failure)
 
         resources = {"CPU": demand.cpus, "GPU": demand.gpus}
         trainer = _Trainer(
@@ -217,9 +250,10 @@ def on_checked_workers(
         )
         trainer.watch = watcher = _Watcher(mailbox)
         try:
-            trainer.fit()
+            with shutdown.deferred():
+                trainer.fit()
         except (TrainingFailedError, ray.exceptions.RayActorError) as error:
-            raise WorkersLostError(
+            raise WorkerError(
                 f"The workers kept failing (max_failures={max_failures}). The same command goes on from the last "
                 f"checkpoint. The last failure:\n{error}"
             ) from None

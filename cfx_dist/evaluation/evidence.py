@@ -56,8 +56,11 @@ class Evidence:
         self.first = engine.propose(images, flip, self.output)
         self.result: Result = refine(engine, images, flip, self.first)
         self.source, self.wanted = self.side(self.first.before), self.result.wanted
-        self.twin_agrees = {name: self.side(engine.run(twin, images)) == self.source for name, twin in twins.items()}
-        self.confirmed = self.result.reached.copy()
+        before = {name: self.side(engine.run(twin, images)) for name, twin in twins.items()}
+        self.twin_agrees = {name: predicted == self.source for name, predicted in before.items()}
+        # A twin that predicts the target class for the real image can say nothing of the edit.
+        self.testable = np.all([predicted != self.wanted for predicted in before.values()], 0)
+        self.confirmed = self.result.reached & self.testable
         for twin in twins.values():
             self.confirmed &= self.side(engine.run(twin, self.result.counterfactuals)) == self.wanted
 

@@ -13,7 +13,7 @@ from cfx_dist.data.images import encode_image
 from cfx_dist.evaluation import figures, paper_figures
 from cfx_dist.evaluation.evidence import Evidence
 from cfx_dist.evaluation.scores import Scores
-from cfx_dist.evaluation.summary import COMPARED, MEASURES, published_rows
+from cfx_dist.evaluation.summary import COMPARED, MEASURES, VERDICT_SUBJECT, published_rows
 from cfx_dist.inference.engine import pick, to_value
 from cfx_dist.inference.pictures import difference_map, sheet
 from cfx_dist.storage import Location
@@ -22,43 +22,48 @@ EXAMPLES, FAILURES, SLIDERS = 6, 4, 4
 STOPS = np.linspace(0, 1, 11).clip(0.02, 0.98)
 
 
-def write_report(
-    file: Location,
-    scores: Scores,
-    evidence: Sequence[Evidence],
-    settings: GeneratorSettings,
-    history: Sequence[Mapping[str, float]],
-    comparison: Mapping[str, Scores] | None = None,
-    planes: Mapping[str, bytes | None] | None = None,
-) -> None:
-    """`planes` are the latent plots of the methods in `comparison`."""
-    environment = Environment(loader=PackageLoader("cfx_dist.evaluation"), autoescape=True, undefined=StrictUndefined)
-    sections = [
-        _section(own, found, settings.report_images, "thesis" in scores)
-        for own, found in zip(scores["outputs"], evidence, strict=True)
-    ]
-    shown = {
-        key: value
-        for key, value in flatten(settings.model_dump(exclude_none=True)).items()
-        if key not in RunSettings.OPERATIONAL and not (isinstance(value, str) and "/" in value)
-    }
-    if not settings.report_images:
-        planes = {}
-    elif planes is None:
-        planes = {"": paper_figures.latent_plane(evidence[0])}
-    page = environment.get_template("report.html").render(
-        scores=scores,
-        sections=sections,
-        measures=MEASURES,
-        compared=COMPARED,
-        comparison=comparison if comparison and len(comparison) > 1 else None,
-        curves=[(name, _inline(png)) for name, png in figures.training_curves(history)],
-        planes={name: _inline(png) for name, png in planes.items() if png},
-        published=published_rows(comparison or {"": scores}),
-        settings=shown,
-        student=not evidence[0].engine.generator.classifier.network.differentiable,
-    )
-    file.write(page)
+class Report:
+    """Takes each output's pictures as it is scored, so that its evidence need not be kept."""
+
+    def __init__(self, settings: GeneratorSettings) -> None:
+        self.settings, self.student = settings, False
+        self.sections: list[dict[str, Any]] = []
+        self.planes: dict[str, bytes | None] = {}
+
+    def add(self, scores: Scores, evidence: Evidence, method: str = "") -> None:
+        self.student = not evidence.engine.generator.classifier.network.differentiable
+        self.sections.append(_section(scores, evidence, self.settings.report_images, "thesis" in scores))
+        self.add_plane(scores, evidence, method)
+
+    def add_plane(self, scores: Scores, evidence: Evidence, method: str) -> None:
+        """The latent plot alone, for a method that is only compared."""
+        if self.settings.report_images and method not in self.planes:
+            self.planes[method] = paper_figures.latent_plane(evidence)
+
+    def write(
+        self,
+        file: Location,
+        scores: Scores,
+        history: Sequence[Mapping[str, float]],
+        comparison: Mapping[str, Scores] | None = None,
+    ) -> None:
+        loader = PackageLoader("cfx_dist.evaluation")
+        template = Environment(loader=loader, autoescape=True, undefined=StrictUndefined).get_template("report.html")
+        values = flatten(self.settings.without_paths()).items()
+        page = template.render(
+            scores=scores,
+            sections=self.sections,
+            measures=MEASURES,
+            compared=COMPARED,
+            subject=VERDICT_SUBJECT,
+            comparison=comparison if comparison and len(comparison) > 1 else None,
+            curves=[(name, _inline(png)) for name, png in figures.training_curves(history)],
+            planes={name: _inline(png) for name, png in self.planes.items() if png},
+            published=published_rows(comparison or {"": scores}),
+            settings={key: value for key, value in values if value is not None and key not in RunSettings.OPERATIONAL},
+            student=self.student,
+        )
+        file.write(page)
 
 
 def _inline(png: bytes) -> str:
@@ -83,6 +88,7 @@ def _section(scores: Scores, evidence: Evidence, with_images: bool, of_thesis: b
         return section
     # One colour scale for the whole section, so that its maps can be compared.
     full = max(float(np.quantile(np.abs(np.nan_to_num(evidence.result.edits[:200])).max((1, 2, 3)), 0.5)), 0.02)
+    failed = ~evidence.result.reached | (evidence.testable & ~evidence.confirmed)
     return section | {
         "full": round(255 * full),
         "sliders": [
@@ -91,8 +97,8 @@ def _section(scores: Scores, evidence: Evidence, with_images: bool, of_thesis: b
         "means": [_mean(evidence, source) for source in evidence.sides if (evidence.source == source).any()],
         "extremes": _extremes(evidence) if of_thesis else None,
         "successes": [_example(evidence, row, full) for row in _in_turn(evidence, evidence.confirmed, EXAMPLES)],
-        "failures": [_example(evidence, row, full) for row in _in_turn(evidence, ~evidence.confirmed, FAILURES)],
-        "failure_count": int((~evidence.confirmed).sum()),
+        "failures": [_example(evidence, row, full) for row in _in_turn(evidence, failed, FAILURES)],
+        "failure_count": int(failed.sum()),
     }
 
 
@@ -113,9 +119,9 @@ def _subject(evidence: Evidence, row: int) -> str:
 
 def _example(evidence: Evidence, row: int, full: float) -> dict[str, str]:
     result = evidence.result
-    outcome = (
-        "confirmed" if evidence.confirmed[row] else "flipped, not confirmed" if result.reached[row] else "did not flip"
-    )
+    outcome = "confirmed" if evidence.confirmed[row] else "flipped, not confirmed"
+    if not result.reached[row] or not evidence.testable[row]:
+        outcome = "flipped" if result.reached[row] else "did not flip"
     return {
         "id": f"Image {row + 1}",
         "subject": _subject(evidence, row),

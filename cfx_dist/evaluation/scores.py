@@ -30,11 +30,12 @@ def flip_scores(evidence: Evidence) -> Scores:
                 "to": evidence.goes_to(source),
                 "images": int(rows.sum()),
                 "flipped": metrics.share(result.reached[rows]),
-                "confirmed": metrics.share(evidence.confirmed[rows]),
+                "testable": int(evidence.testable[rows].sum()),
+                "confirmed": metrics.share(evidence.confirmed[rows & evidence.testable]),
                 "twin_agreement": {twin: metrics.share(ok[rows])["rate"] for twin, ok in evidence.twin_agrees.items()},
             }
         )
-    worse = min((direction["confirmed"] for direction in directions), key=lambda confirmed: confirmed["rate"])
+    worse = min((each["confirmed"] for each in directions if each["images"]), key=lambda confirmed: confirmed["rate"])
     images, counterfactuals = evidence.images, result.counterfactuals
     change = np.abs(metrics.as_float(counterfactuals) - metrics.as_float(images))
     return {

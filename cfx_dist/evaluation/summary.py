@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+VERDICT_SUBJECT = "the counterfactuals"
+NOT_THE_CLASSIFIER = "The verdict is not on the classifier. Whether it relies on the right things is for you to judge."
+
 
 @dataclass(frozen=True)
 class Measure:
@@ -65,16 +68,16 @@ def describe(scores: Mapping[str, Any]) -> str:
     for output in scores["outputs"]:
         subject = f" for {output['output']}" if len(scores["outputs"]) > 1 else ""
         lines += [
-            f"Verdict{subject}: {output['verdict']}",
+            f"Verdict on {VERDICT_SUBJECT}{subject}: {output['verdict']}",
             *(f"  {line}" for line in output["reasons"] + output["advice"]),
         ]
         lines.append("  " + " | ".join(f"{measure.title} {measure.show(output)}" for measure in HEADLINES))
-    return "\n".join(lines)
+    return "\n".join([*lines, NOT_THE_CLASSIFIER])
 
 
 def comparison_table(table: Mapping[str, Mapping[str, Any]]) -> str:
     """Markdown, aligned so that it also reads as plain text."""
-    rows = [["Method", "Verdict", *(measure.title for measure in HEADLINES)]]
+    rows = [["Method", f"Verdict on {VERDICT_SUBJECT}", *(measure.title for measure in HEADLINES)]]
     rows += [[name, scores["verdict"], *(m.show(scores) for m in HEADLINES)] for name, scores in table.items()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from pydantic import BaseModel
-
+from cfx_dist.classifiers.probes import Probe
 from cfx_dist.config.classifier import Outputs
-from cfx_dist.data.manifest import Fit
+from cfx_dist.data.manifest import Fitting
 
-FORMAT_VERSION = 1
-METADATA_KEY = "cfx"
+FORMAT_VERSION = 2
+METADATA_KEY, CHECKSUM_KEY = "cfx", "cfx_checksum"
 
 INPUTS = ("image", "target", "output")
 OUTPUTS = ("counterfactual", "edit", "before", "after")
@@ -16,11 +15,9 @@ INNER = ("before_log_odds", "after_log_odds", "goal_log_odds", "moved_output")
 """Named values inside the graph, which the strength search reads."""
 
 
-class Card(BaseModel):
+class Card(Fitting):
     format_version: int = FORMAT_VERSION
     method: str
-    shape: list[int]
-    fit: Fit
     outputs: Outputs
     typical_log_odds: list[list[float]]
     preprocessing: dict[str, Any]  # what the graph does to an image for the classifier
@@ -28,3 +25,4 @@ class Card(BaseModel):
     classifier_returns: str
     scores: dict[str, Any]
     clipping_limit: float = 1.0
+    probe: Probe | None = None  # of a classifier that is not inside

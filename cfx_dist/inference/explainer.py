@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from cfx_dist.classifiers.functions import import_classifier
 from cfx_dist.classifiers.runtime import Device
+from cfx_dist.data.fitting import fit_images
 from cfx_dist.errors import UserError, suggest
 from cfx_dist.inference.engine import pick, side, to_value
 from cfx_dist.inference.onnx_engine import OnnxEngine, Outsider
 from cfx_dist.inference.search import TRIES, Result, refine
 from cfx_dist.storage import Location
 
-SEARCH = "search.safetensors"
+ONNX, SEARCH = "model.onnx", "search.safetensors"
 
 Target = str | float | Sequence[float] | np.ndarray
 
@@ -22,14 +24,15 @@ class Explainer:
     """`model` is a `model.onnx`, or the run that holds one.
 
     `classifier` is needed only when the file could not take the classifier in: the same function of float32
-    [N, C, H, W] images that the generator was trained against. `threads` of 0 uses every core.
+    [N, C, H, W] images that the generator was trained against, or its `module:function`. `threads`
+    of 0 uses every core.
     A run of `prototype-search` is taken too. It needs torch, and `search_seconds` bounds its time for one batch.
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str] | Location,
-        classifier: Outsider | None = None,
+        classifier: Outsider | str | None = None,
         device: Device = "auto",
         threads: int = 0,
         search_seconds: float | None = None,
@@ -39,11 +42,12 @@ class Explainer:
         if file.suffix == ".safetensors":
             from cfx_dist.inference.searching import StoredSearch
 
-            self.engine = StoredSearch(file, device, search_seconds)
+            self.engine = StoredSearch(file, classifier, device, search_seconds)
         elif search_seconds:
             raise UserError(f"search_seconds is for a `prototype-search` run, and {file} is a generator. Omit it.")
         else:
-            self.engine = OnnxEngine(file.read(), device, classifier, threads, str(file))
+            function = import_classifier(classifier) if isinstance(classifier, str) else classifier
+            self.engine = OnnxEngine(file.read(), device, function, threads, str(file))
         self.card = self.engine.card
         self.outputs = self.card.outputs
 
@@ -56,7 +60,7 @@ class Explainer:
     ) -> Result:
         """Redraw `images` as the classifier would need them to be to give the answer `target`.
 
-        `images` are uint8 [N, H, W, C] or [N, H, W], or a list of such images; other sizes are fitted as in packing.
+        `images` are uint8 [N, H, W, C] or [N, H, W], or a list of arrays or PIL images, and are fitted as in packing.
         `target` is "flip", a class name, a probability (a regressor's value), or one probability for each image.
         `output` names the label or class to move, where there are several. `search=False` keeps the single pass.
         """
@@ -80,6 +84,8 @@ class Explainer:
             there = side(outputs, log_odds, moved) == wanted
             elsewhere = 1 if outputs.kind == "softmax" else np.nan
             return np.where(there, pick(to_value(outputs, log_odds), moved), elsewhere).astype("f4"), moved, anywhere
+        if isinstance(target, int | np.integer) and self._is_another_class(int(target), output):
+            raise UserError(f"target={target} may be a class or a probability. Write '{target}' or {target}.0.")
         values = np.asarray(target, np.float32)
         if values.shape not in ((), (count,)):
             raise UserError(f"target has {values.size} values for {count} images. Give one, or one for each image.")
@@ -99,48 +105,35 @@ class Explainer:
             raise UserError(f"This model does not explain the output '{output}'. {suggest(str(output), known)}")
         return numbered[str(output)]
 
-    def _answer(self, name: str, output: str | int | None) -> tuple[int, int]:
-        """The output, and the side of it, that a class name stands for."""
-        indexes = self.outputs.explained if output is None else [self.output_index(output)]
-        answers = {self.outputs.side_name(index, bool(up)): (index, up) for index in indexes for up in (0, 1)}
+    def classes(self, output: str | int | None) -> dict[str, tuple[int, int]]:
+        """The output, and the side of it, that each class name stands for."""
         if self.outputs.kind == "softmax":
-            answers = {self.outputs.names[index]: (index, index) for index in self.outputs.explained}
-        if name not in answers:
+            return {self.outputs.names[index]: (index, index) for index in self.outputs.explained}
+        indexes = self.outputs.explained if output is None else [self.output_index(output)]
+        return {self.outputs.side_name(index, bool(up)): (index, up) for index in indexes for up in (0, 1)}
+
+    def _is_another_class(self, number: int, output: str | int | None) -> bool:
+        """Whether a class has this name, and lies on the other side than this probability."""
+        return self.outputs.kind != "softmax" and self.classes(output).get(str(number), (0, number))[1] != number
+
+    def _answer(self, name: str, output: str | int | None) -> tuple[int, int]:
+        if name not in (answers := self.classes(output)):
             raise UserError(f"target '{name}' is not 'flip', a number or a class. {suggest(name, answers)}")
         return answers[name]
 
     def fitted(self, images: Any) -> np.ndarray:
         """`images` as one array of the packed shape."""
-        shape = tuple(self.card.shape)
-        if not len(images):
-            raise UserError("images is empty. Give at least one.")
-        if len(shape) == 1:
-            vectors = np.asarray(images, np.float32)
-            if vectors.shape[1:] != shape:
-                raise UserError(f"This model takes vectors [N, {shape[0]}], and got {list(vectors.shape)}.")
-            return vectors
-        if isinstance(images, np.ndarray) and images.dtype == np.uint8 and images.shape[1:] == shape:
-            return images
-        from cfx_dist.data.images import fit_image
-
-        fitted = []
-        for image in map(np.asarray, images):
-            # A lone [H, W, C] image would otherwise pass for H images that are C pixels wide.
-            plausible = image.shape[1] > 4 if image.ndim == 2 else image.ndim == 3 and image.shape[2] in (1, 3)
-            if image.dtype != np.uint8 or not plausible:
-                raise UserError(
-                    f"Each image must be uint8 [H, W] or [H, W, C] with C of 1 or 3, and one is {image.dtype} "
-                    f"{list(image.shape)}. Put a single image in a list, and scale floats to 0-255."
-                )
-            fitted.append(fit_image(np.atleast_3d(image), (shape[0], shape[1], shape[2]), self.card.fit))
-        return np.stack(fitted)
+        return fit_images(images, self.card)
 
 
 def model_file(model: str | os.PathLike[str] | Location) -> Location:
     location = Location.of(model)
     if not location.is_dir():
         return location
-    for file in (location / SEARCH, location / "model.onnx"):
+    for file in (location / SEARCH, location / ONNX):
         if file.exists():
             return file
-    raise UserError(f"{location} has no model.onnx. Give the finished run of a generator, such as `joint`.")
+    raise UserError(
+        f"{location} has no model.onnx. Give the finished run of a generator, such as `joint`. "
+        "If this is one, repeat its `cfx train` command."
+    )

@@ -13,16 +13,18 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from cfx_dist import console
-from cfx_dist.classifiers.classifier import Network
+from cfx_dist import checksums, console
+from cfx_dist.classifiers.classifier import Network, choose_result, named_results
+from cfx_dist.classifiers.onnx_batches import default_opset, gives, never_alone, scores_of
+from cfx_dist.classifiers.probes import as_probe, probe_images
 from cfx_dist.config.classifier import Outputs
 from cfx_dist.data.augment import to_float
 from cfx_dist.errors import UserError, first_line
-from cfx_dist.inference.card import INNER, INPUTS, METADATA_KEY, OUTPUTS, Card
+from cfx_dist.inference.card import CHECKSUM_KEY, INNER, INPUTS, METADATA_KEY, OUTPUTS, Card
 from cfx_dist.inference.engine import to_value
 from cfx_dist.inference.graph import Explanation, ExplanationOfOutsider, TorchEngine
 from cfx_dist.inference.onnx_engine import OnnxEngine
-from cfx_dist.inference.splice import PLACEHOLDER, default_opset, splice
+from cfx_dist.inference.splice import PLACEHOLDER, splice
 from cfx_dist.methods.base import Generator
 
 OPSET = 18
@@ -32,15 +34,14 @@ TIE = 1e-3  # in log-odds
 Precision = Literal["fp32", "fp16"]
 
 
-def export_generator(generator: Generator, card: Card, images: np.ndarray, precision: Precision = "fp32") -> bytes:
-    """`images` are a few real ones. `card.classifier_inside` is set by what turns out to be possible."""
+def export_generator(generator: Generator, network: Any, card: Card, images: np.ndarray, precision: Precision) -> bytes:
+    """`network` is from `export_network`, and `images` are a few real ones."""
     engine, classifier = TorchEngine(generator), generator.classifier
     example = torch.tensor(images[[0, -1]], device=engine.device)
     inputs = [example, torch.full((2,), 0.5, device=engine.device), generator.targets.explained[[0, 0]]]
     with torch.no_grad():
         prepared = classifier.preprocess(to_float(example)).contiguous()
         width = classifier.network(prepared).shape[1]
-    network = export_network(classifier.network, prepared)
     exported = _halved(generator) if precision == "fp16" else generator
 
     if network is None:
@@ -55,15 +56,28 @@ def export_generator(generator: Generator, card: Card, images: np.ndarray, preci
     for value in [value for value in model.graph.output if value.name in INNER]:
         model.graph.output.remove(value)
         model.graph.value_info.append(value)
-    card = card.model_copy(update={"classifier_inside": network is not None})
-    onnx.helper.set_model_props(model, {METADATA_KEY: card.model_dump_json()})
-    content = model.SerializeToString()
-    _check(content, engine, images, tolerance=0.05 if precision == "fp16" else 0.005)
+    if network is None:
+        probe = as_probe(card.outputs, engine.judge(probe_images(card.shape)), card.classifier_returns)
+        card = card.model_copy(update={"classifier_inside": False, "probe": probe})
+    onnx.helper.set_model_props(model, {CHECKSUM_KEY: checksums.PLACEHOLDER, METADATA_KEY: card.model_dump_json()})
+    content = checksums.with_checksum(model.SerializeToString())
+    _check(content, engine, images, precision, card.classifier_inside)
     return content
 
 
 def export_network(network: Network, prepared: Tensor) -> Any:
-    """The classifier's own ONNX model, or None if it cannot have one."""
+    """The classifier's own ONNX model, or None if it cannot have one. `prepared` holds two of its inputs."""
+    model, images = _as_onnx(network, prepared), prepared.cpu().numpy()
+    if (
+        model is None
+        or (expected := scores_of(model, images[[0, 0]])) is None
+        or gives(model, images[:1], expected[:1])
+    ):
+        return model
+    return never_alone(model)
+
+
+def _as_onnx(network: Network, prepared: Tensor) -> Any:
     if network.onnx is not None:
         return onnx.load_from_string(network.onnx)
     if network.function is not None:
@@ -75,7 +89,13 @@ def export_network(network: Network, prepared: Tensor) -> Any:
         with _quiet():
             options: dict[str, Any] = {"input_names": ["images"], "dynamic_axes": {"images": {0: "batch"}}}
             torch.onnx.export(network.module, (prepared,), stream, dynamo=False, opset_version=OPSET, **options)
-        return _without_traces(onnx.load_from_string(stream.getvalue()))
+            returned = network.module(prepared)
+        model = onnx.load_from_string(stream.getvalue())
+        if not isinstance(returned, Tensor):
+            names = list(named_results(returned))
+            place = names.index(choose_result(names, network.key, first=isinstance(returned, tuple | list)))
+            del model.graph.output[place + 1 :], model.graph.output[:place]
+        return _without_traces(model)
     except Exception as error:  # the exporters fail in many ways, and a trained generator must not be lost to that
         console.say(
             f"The classifier cannot be exported to ONNX ({first_line(error)}), so it stays outside the file. Give "
@@ -178,8 +198,8 @@ def _on_a_boundary(outputs: Outputs, log_odds: np.ndarray) -> np.ndarray:
     return gaps.min(1) < TIE
 
 
-def _check(content: bytes, engine: TorchEngine, images: np.ndarray, tolerance: float) -> None:
-    outputs = engine.outputs
+def _check(content: bytes, engine: TorchEngine, images: np.ndarray, precision: Precision, inside: bool) -> None:
+    outputs, tolerance = engine.outputs, 0.05 if precision == "fp16" else 0.005
 
     def outsider(x: np.ndarray) -> np.ndarray:
         with torch.no_grad():
@@ -188,16 +208,19 @@ def _check(content: bytes, engine: TorchEngine, images: np.ndarray, tolerance: f
     output = np.resize(outputs.explained, len(images))
     target = to_value(outputs, np.full((len(images), len(outputs.names)), 0.7))[np.arange(len(images)), output]
     target[::2] = np.nan
-    runtime = OnnxEngine(content, "cpu", outsider, torch.get_num_threads())
+    runtime = OnnxEngine(content, "cpu", None if inside else outsider, torch.get_num_threads())
     ours, theirs = (each.propose(images, target.astype(np.float32), output) for each in (engine, runtime))
+    alone = runtime.propose(images[:1], target[:1].astype(np.float32), output[:1])
     gaps = {
         "edits": np.abs(ours.edits - theirs.edits)[~_on_a_boundary(outputs, ours.before)].max(initial=0),
         "answers": np.abs(np.tanh(ours.before / 4) - np.tanh(theirs.before / 4)).max(),
         "later answers": np.abs(np.tanh(engine.judge(theirs.counterfactuals) / 4) - np.tanh(theirs.after / 4)).max(),
+        "answers for one image": np.abs(np.tanh(engine.judge(images[:1]) / 4) - np.tanh(alone.before / 4)).max(),
     }
     for name, gap in gaps.items():
         if not gap <= tolerance:
             raise UserError(
                 f"The exported file's {name} differ from torch's by {gap:.3g}, so it was not written. The trained "
-                "model is safe. Export with --precision fp32, or give the classifier as an ONNX file."
+                "model, its scores and its report are kept. "
+                + ("Export with --precision fp32." if precision == "fp16" else "Give the classifier as an ONNX file.")
             )

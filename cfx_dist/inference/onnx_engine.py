@@ -11,39 +11,45 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from cfx_dist.checksums import is_intact
+from cfx_dist.classifiers.probes import Probe, as_probe, is_same_classifier, probe_images
 from cfx_dist.classifiers.runtime import Device, choose_gpu, open_session, start_session, usable_cores
-from cfx_dist.errors import UserError
+from cfx_dist.errors import DamagedFileError, UserError, first_line
 from cfx_dist.inference.card import FORMAT_VERSION, INNER, INPUTS, METADATA_KEY, OUTPUTS, Card
 from cfx_dist.inference.engine import Proposal, in_batches, sigmoid
 
 Outsider = Callable[[np.ndarray], Any]
 
+RESTORE = "Copy it again, or repeat the `cfx train` or `cfx export` command that wrote it."
 PIXELS_PER_BATCH = {False: 2**17, True: 2**23}  # a CPU is fastest while a batch fits its cache
 
 
-def read_card(model: Any, name: str = "The file") -> Card:
-    stored = {entry.key: entry.value for entry in model.metadata_props}.get(METADATA_KEY)
-    if stored is None:
-        raise UserError(f"{name} was not exported by cfx-dist. Give the model.onnx of a generator's run.")
-    if json.loads(stored)["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{name} was exported by a newer cfx-dist. Upgrade cfx-dist to run it.")
-    return Card.model_validate_json(stored)
-
-
-def parse_model(content: bytes, name: str) -> Any:
+def read_model(content: bytes, name: str) -> tuple[Any, Card]:
+    if not is_intact(content):
+        raise DamagedFileError(name, RESTORE)
+    foreign = "is damaged, or cfx-dist did not export it. Give the model.onnx of a generator's run. If it is one:"
     try:
-        return onnx.load_from_string(content)
-    except DecodeError:
-        raise UserError(f"{name} is not an ONNX file. Give the model.onnx of a generator's run.") from None
+        model = onnx.load_from_string(content)
+        stored = json.loads({entry.key: entry.value for entry in model.metadata_props}[METADATA_KEY])
+        if stored["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{name} was exported by a newer cfx-dist. Upgrade cfx-dist to run it.")
+        return model, Card.model_validate(stored)
+    except (DecodeError, KeyError, TypeError, ValueError):
+        raise UserError(f"{name} {foreign} {RESTORE[0].lower()}{RESTORE[1:]}") from None
 
 
 class OnnxEngine:
     def __init__(
         self, content: bytes, device: Device, outsider: Outsider | None, threads: int = 0, name: str = "The file"
     ) -> None:
-        self.model, self.outsider, self.threads = parse_model(content, name), outsider, threads
-        self.card = read_card(self.model, name)
+        self.model, self.card = read_model(content, name)
+        self.outsider, self.threads = outsider, threads
         self.outputs, self.clipping_limit = self.card.outputs, self.card.clipping_limit
+        if self.card.classifier_inside and outsider is not None:
+            raise UserError(
+                f"{name} contains the classifier that it was trained against, and explains no other. Omit "
+                "--classifier, or train a generator against that one."
+            )
         if not self.card.classifier_inside and outsider is None:
             raise UserError(
                 f"{name} does not contain its classifier. Pass the function that it was trained against: "
@@ -55,7 +61,18 @@ class OnnxEngine:
         self.batch_size = min(max(PIXELS_PER_BATCH[self.on_gpu] // math.prod(self.card.shape[:2]), 1), 1024)
         if self.on_gpu:  # a power of two divides a chunk of files evenly
             self.batch_size = 1 << (self.batch_size.bit_length() - 1)
-        self.whole = open_session(self.model.SerializeToString(), self.gpu, self.batch_size, threads)
+        try:
+            self.whole = open_session(self.model.SerializeToString(), self.gpu, self.batch_size, threads)
+        except Exception as error:  # ONNX Runtime's errors share no other base
+            raise UserError(f"ONNX Runtime cannot load {name}: {first_line(error)} {RESTORE}") from None
+        self.probe: Probe | None = None
+        if outsider is not None:
+            self.probe = as_probe(self.outputs, self.judge(probe_images(self.card.shape)), self.card.classifier_returns)
+            if not is_same_classifier(self.card.probe, self.probe):
+                raise UserError(
+                    f"The classifier that was given is not the one that {name} was trained against: its predictions "
+                    "differ. Give that one, or train a generator against this one."
+                )
 
     @cached_property
     def classifier(self) -> Any:

@@ -11,7 +11,8 @@ TOLERANCE = 0.03  # of a probability; for a regressor, of three standard deviati
 TRIES = 8
 STRONGEST = 3.0
 GROWTH = 1.6
-# A flip is pushed no further than a probability of 0.95. Beyond that, edits burn holes while every score stays perfect.
+# A flip is pushed no further than 19 times the odds at the threshold, which at 0.5 is a probability of 0.95.
+# Beyond that, edits burn holes while every score stays perfect.
 FLIP_LOG_ODDS = float(np.log(0.95 / 0.05))
 
 

@@ -6,8 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cfx_dist.classifiers.forms import Given
 from cfx_dist.classifiers.loading import load_classifier
 from cfx_dist.classifiers.runtime import Device
+from cfx_dist.classifiers.stored import StoredClassifier, probe_of
+from cfx_dist.config.classifier import FROM_PYTHON
 from cfx_dist.config.slides import SearchSettings
 from cfx_dist.data.augment import to_bytes, to_float
 from cfx_dist.data.loaders import Batch
@@ -66,16 +69,17 @@ def engine_for(generator: Generator) -> TorchEngine:
     return SearchEngine(generator) if generator.searches else TorchEngine(generator)
 
 
-def save_search(
-    file: Location, search: Generator, settings: SearchSettings, card: Card, fingerprint: str | None
-) -> None:
-    """All that `StoredSearch` needs, apart from the classifier, which `settings` name and `fingerprint` identifies."""
-    header = {"settings": settings.model_dump(), "card": card.model_dump(), "classifier": fingerprint}
+def save_search(file: Location, search: Generator, settings: SearchSettings, card: Card) -> None:
+    """All that `StoredSearch` needs, apart from the classifier, which `settings` name and the header identifies."""
+    nothing, classifier = np.empty((0, *card.shape), np.uint8), search.classifier
+    card = card.model_copy(update={"probe": probe_of(classifier, settings.classifier, nothing, search.task.device)})
+    own = settings.without_paths() | {"data": "-", "out": "-", "classifier": settings.classifier.model_dump()}
+    header = {"settings": own, "card": card.model_dump(), "classifier": classifier.network.fingerprint}
     save_tensors(file, search.state_dict(), header)
 
 
 class StoredSearch(SearchEngine):
-    def __init__(self, file: Location, device: Device, seconds: float | None) -> None:
+    def __init__(self, file: Location, named: Given | str | None, device: Device, seconds: float | None) -> None:
         tensors, header = load_tensors(file)
         if "card" not in header:
             raise UserError(f"{file} holds weights alone. Give a generator's model.onnx, or a `prototype-search` run.")
@@ -86,10 +90,15 @@ class StoredSearch(SearchEngine):
         manifest = Manifest(shape=shape, fit=self.card.fit, extension="png", labels=[], finding=None, splits={})
         noise = torch.randint(256, (8, *shape), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
         sample = Batch(noise.to(place), torch.empty(8, 0), torch.arange(8))
-        classifier = load_classifier(settings.classifier, manifest, sample, outputs=self.card.outputs)
-        if header["classifier"] not in (None, classifier.network.fingerprint):
+        given, path = (None, named) if isinstance(named, str | None) else (named, FROM_PYTHON)
+        stored = StoredClassifier.find(file.parent, settings.classifier, path)
+        classifier = load_classifier(stored.settings, manifest, sample, given, self.card.outputs)
+        self.probe = probe_of(classifier, stored.settings, noise[:0].numpy(), place)
+        stored.require_same(classifier, header["classifier"], self.card.probe, self.probe)
+        if not classifier.network.differentiable:
             raise UserError(
-                f"{settings.classifier.path} is no longer the classifier of {file}. Train the search again."
+                f"The search needs a gradient, and {stored.settings.path} has none. Name the classifier's torch form "
+                "with --classifier."
             )
         search = PrototypeSearch(settings, Task(shape, classifier=classifier))
         search.load_state_dict(tensors)

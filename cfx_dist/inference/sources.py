@@ -1,75 +1,136 @@
 """What `cfx explain` reads: files, folders or packed data, cut into chunks that can be done in any order."""
 
-import hashlib
 import posixpath
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cfx_dist.data.decoding import decoded_batches, indexed_members
-from cfx_dist.data.images import is_image, read_image
-from cfx_dist.data.manifest import MANIFEST
+from cfx_dist import console
+from cfx_dist.checksums import sha256
+from cfx_dist.claims import EXPLAIN, is_claim
+from cfx_dist.data.decoding import ahead, decoded_batches, indexed_members
+from cfx_dist.data.discovery import READERS, find_images
+from cfx_dist.data.images import FORMAT_NAMES, measure_image, read_image
+from cfx_dist.data.intensity import Extent
+from cfx_dist.data.manifest import MANIFEST, PixelRanges
 from cfx_dist.data.split import Split
 from cfx_dist.errors import UserError
 from cfx_dist.storage import Location
 
 FILES_PER_CHUNK = 128
+FILES_MEASURED, DEEP_FILES_MEASURED = 256, 32
 
 
 @dataclass(frozen=True)
 class Chunk:
-    number: int
     root: Location
     names: list[str]
-    split: str | None = None  # with this, `root` is packed data and the chunk is its shard `number`
 
-    def file_name(self, position: int) -> str:
-        """What to call an image's pictures. Names in packed data came from a table or a tar, and may lead anywhere."""
-        return f"{self.split}-{self.number:05}/{position:04}" if self.split else self.names[position]
+    def key(self, position: int) -> str:
+        """What an image is known by in the output folder."""
+        return self.names[position]
 
-    def images(self, shrink_towards: int | None) -> Iterator[np.ndarray | UserError]:
-        if self.split:
-            split = Split.open(self.root, self.split)
-            rows = np.arange(*split.starts[self.number : self.number + 2])
-            for batch in decoded_batches(split, rows, 64, lambda shard: indexed_members(split, shard), 1):
-                yield from batch
-            return
+    def content(self, position: int) -> str:
+        """A SHA-256 that changes when the image does."""
+        return (self.root / self.names[position]).sha256()
+
+    def without(self, keys: Container[str]) -> "Chunk":
+        return replace(self, names=[name for name in self.names if name not in keys])
+
+    def images(self, ranges: PixelRanges | None, side: int | None) -> Iterator[tuple[str, np.ndarray | UserError]]:
+        """Each image's `content` and its pixels. With `side`, it is about to be shrunk to that."""
         for name in self.names:
             try:
-                yield read_image((self.root / name).read(), name, shrink_towards=shrink_towards)
+                data = (self.root / name).read()
+                yield sha256(data), read_image(data, name, ranges, side)
             except UserError as error:
-                yield error
+                yield "", error
 
 
-def find_chunks(inputs: Sequence[Location], split: str, out: Location) -> tuple[list[Chunk], str]:
-    """The chunks, and a fingerprint of their contents."""
-    for place in inputs:
+@dataclass(frozen=True)
+class PackedChunk(Chunk):
+    """Samples of one shard. Their names came from a table or a tar and may lead anywhere, so their keys are numbers."""
+
+    split: str
+    shard: int
+    shard_sha256: str
+    places: list[int]  # in the shard
+
+    def key(self, position: int) -> str:
+        return f"{self.split}-{self.shard:05}/{self.places[position]:04}"
+
+    def content(self, position: int) -> str:
+        return self.shard_sha256
+
+    def without(self, keys: Container[str]) -> "Chunk":
+        kept = [position for position in range(len(self.names)) if self.key(position) not in keys]
+        return replace(self, names=[self.names[n] for n in kept], places=[self.places[n] for n in kept])
+
+    def images(self, ranges: PixelRanges | None, side: int | None) -> Iterator[tuple[str, np.ndarray | UserError]]:
+        split = Split.open(self.root, self.split)
+        rows = split.starts[self.shard] + np.array(self.places)
+        for batch in decoded_batches(split, rows, 64, lambda shard: indexed_members(split, shard), 1):
+            yield from ((self.shard_sha256, image) for image in batch)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    chunks: list[Chunk]
+    packed: Split | None
+    listing: str  # a digest of the names, sizes and dates, by which a request of version 1 knew them
+
+    def extents(self) -> list[Extent]:
+        """Those of some images whose values need a range."""
+        names = [] if self.packed else [name for chunk in self.chunks for name in chunk.names]
+        names = [name for name in names if not name.lower().endswith((".jpg", ".jpeg"))]
+        root = self.chunks[0].root
+        found: list[Extent] = []
+
+        def read(name: str) -> tuple[bytes, str]:
+            return (root / name).read() if (root / name).exists() else b"", name
+
+        some = np.random.default_rng(0).permutation(len(names))[:FILES_MEASURED]
+        for content, name in ahead(read, (names[number] for number in some), 1 if root.is_local else READERS):
+            found += filter(None, [measure_image(content, name)])
+            if len(found) == DEEP_FILES_MEASURED:
+                break
+        return found
+
+
+def find_inputs(places: Sequence[Location], split: str) -> Inputs:
+    for place in places:
         if not place.exists():
             raise UserError(f"INPUT {place} does not exist. Give images, a folder of them, or packed data.")
-    if len(inputs) == 1 and inputs[0].is_dir() and (inputs[0] / MANIFEST).exists():
-        packed = Split.open(inputs[0], split)
-        packed.check()
-        names, spans = packed.names(), zip(packed.starts, packed.starts[1:], strict=False)
-        chunks = [Chunk(number, inputs[0], names[start:end], split) for number, (start, end) in enumerate(spans)]
-        return chunks, packed.manifest.fingerprint()
-
-    if len({place.root for place in inputs}) > 1:
+    if len(places) == 1 and places[0].is_dir() and any((places[0] / n).exists() for n in (MANIFEST, "train.parquet")):
+        return _packed(Split.open(places[0], split))
+    if len({place.root for place in places}) > 1:
         raise UserError("INPUT mixes several storages. Explain the images of each one separately.")
-    folders = [place.path if place.is_dir() else place.parent.path for place in inputs]
-    root = Location(inputs[0].root, posixpath.commonpath(folders), inputs[0].query)
+    folders = [place.path if place.is_dir() else place.parent.path for place in places]
+    root = Location(places[0].root, posixpath.commonpath(folders), places[0].query)
     stamps: dict[str, object] = {}
-    for place in inputs:
+    for place in places:
         if not place.is_dir():
             stamps[posixpath.relpath(place.path, root.path)] = place.size()
-            continue
-        for name, stamp in place.stats().items():
-            file = place / name
-            if not (file.root == out.root and file.path.startswith(f"{out.path}/")) and is_image(place, name):
-                stamps[file.path[len(root.path) :].lstrip("/")] = stamp
+        elif (place / EXPLAIN.file).exists() and is_claim(place / EXPLAIN.file):
+            console.say(f"Left out {place}, which `cfx explain` wrote. To explain those, give its counterfactuals/.")
+        else:
+            images, notes = find_images(place, place.stats())
+            stamps |= {(place / name).path[len(root.path) :].lstrip("/"): stamp for name, stamp in images.items()}
+            for note in notes:
+                console.say(note)
     if not stamps:
-        raise UserError(f"INPUT {inputs[0]} holds no image. JPEG, PNG, TIFF, BMP, WebP and DICOM are read.")
+        raise UserError(f"INPUT {places[0]} holds no image. Give {FORMAT_NAMES} files.")
     names = sorted(stamps)
-    starts = range(0, len(names), FILES_PER_CHUNK)
-    chunks = [Chunk(number, root, names[start : start + FILES_PER_CHUNK]) for number, start in enumerate(starts)]
-    return chunks, hashlib.sha256(repr(sorted(stamps.items())).encode(errors="replace")).hexdigest()
+    chunks = [Chunk(root, names[start : start + FILES_PER_CHUNK]) for start in range(0, len(names), FILES_PER_CHUNK)]
+    return Inputs(chunks, None, sha256(repr(sorted(stamps.items())).encode()))
+
+
+def _packed(split: Split) -> Inputs:
+    split.check()
+    names, shards = split.names(), split.manifest.splits[split.name]
+    chunks: list[Chunk] = [
+        PackedChunk(split.folder, names[start : start + s.count], split.name, number, s.sha256, list(range(s.count)))
+        for number, (start, s) in enumerate(zip(split.starts, shards, strict=False))
+    ]
+    return Inputs(chunks, split, split.manifest.fingerprint())

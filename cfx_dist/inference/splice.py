@@ -5,12 +5,10 @@ from typing import Any
 import onnx
 from onnx import compose, helper, version_converter
 
+from cfx_dist.classifiers.onnx_batches import default_opset
+
 DOMAIN = "cfx"
 PLACEHOLDER = f"{DOMAIN}::Classifier"
-
-
-def default_opset(model: Any) -> int:
-    return int(next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")))
 
 
 def splice(model: Any, network: Any) -> Any:

@@ -40,7 +40,9 @@ METHODS: dict[str, Callable[[Any, Task], Method]] = {
 
 def build_method(settings: RunSettings, task: Task, device: torch.device) -> Method:
     """The method with its first weights, which depend on the seed alone."""
-    torch.manual_seed(settings.seed)
+    torch.default_generator.manual_seed(settings.seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(settings.seed)
     return METHODS[settings.method](settings, replace(task, device=device)).to(
         device, memory_format=torch.channels_last
     )  # type: ignore[call-overload]

@@ -26,8 +26,10 @@ class Preprocess(nn.Module):
         pixel_range: Sequence[float] = (0, 1),
         mean: Sequence[float] = (0,),
         std: Sequence[float] = (1,),
+        channel_order: str = "rgb",
     ) -> None:
         super().__init__()
+        self.reverses = channel_order == "bgr"
         self.channels, self.size = channels, tuple(size) if size else None
         black, white = pixel_range
         centre, spread = (torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1) for values in (mean, std))
@@ -40,6 +42,8 @@ class Preprocess(nn.Module):
         if self.size and self.size != x.shape[2:]:
             shrinks = self.size[0] < x.shape[2] or self.size[1] < x.shape[3]
             x = F.interpolate(x, self.size, mode="bilinear", antialias=shrinks)
+        if self.reverses and x.shape[1] == 3:
+            x = torch.cat([x[:, 2:], x[:, 1:2], x[:, :1]], 1)
         if self.channels == 3 and x.shape[1] == 1:
             x = torch.cat([x, x, x], 1)
         return x * self.scale + self.shift

@@ -3,7 +3,8 @@
 from typing import Any
 
 from cfx_dist import console
-from cfx_dist.data.tensors import DamagedFileError, load_tensors, save_tensors
+from cfx_dist.data.tensors import load_tensors, save_tensors
+from cfx_dist.errors import DamagedFileError
 from cfx_dist.methods.base import Tensors
 from cfx_dist.storage import Location
 
@@ -18,9 +19,10 @@ class Checkpoints:
         return [self.folder / name for name in reversed(self.folder.files()) if name.startswith("step-")]
 
     def save(self, step: int, tensors: Tensors, header: dict[str, Any]) -> None:
-        save_tensors(self.folder / f"step-{step:09}.safetensors", tensors, header)
-        for old in self._newest_first()[KEPT:]:
-            old.delete()
+        save_tensors(new := self.folder / f"step-{step:09}.safetensors", tensors, header)
+        files = self._newest_first()
+        for file in files[: files.index(new)] + files[files.index(new) + KEPT :]:  # Any later one was damaged.
+            file.delete()
 
     def newest_step(self) -> int:
         """By the files' names, without reading one. It is 0 if there is none."""
@@ -29,7 +31,9 @@ class Checkpoints:
     def latest(self) -> tuple[Tensors, dict[str, Any]] | None:
         for file in self._newest_first():
             try:
-                return load_tensors(file)
+                tensors, header = load_tensors(file)
+                if "progress" in header:
+                    return tensors, header
             except DamagedFileError:
                 console.say(f"Skipping the damaged checkpoint {file}.")
         return None

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from cfx_dist import console
+from cfx_dist.claims import COMPARISON, RUN
 from cfx_dist.config.commands import EvaluateSettings
 from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.config.slides import SearchSettings
@@ -14,23 +16,21 @@ from cfx_dist.data.loaders import Loader
 from cfx_dist.data.split import Split
 from cfx_dist.errors import UserError, suggest
 from cfx_dist.evaluation.baselines import BASELINES
-from cfx_dist.evaluation.evidence import Evidence
-from cfx_dist.evaluation.paper_figures import latent_plane
-from cfx_dist.evaluation.report import write_report
+from cfx_dist.evaluation.report import Report
 from cfx_dist.evaluation.scores import Scores
+from cfx_dist.locks import locked
 from cfx_dist.methods.base import Generator
 from cfx_dist.methods.prototypes import PrototypeSearch
-from cfx_dist.storage import Location
+from cfx_dist.storage import Location, is_stray
 from cfx_dist.training.examiner import Examiner
 from cfx_dist.training.exporting import open_generator
-from cfx_dist.training.folders import CONFIG, SCORES, stored_inputs
+from cfx_dist.training.folders import REPORT, SCORES, stored_inputs
 from cfx_dist.training.stages import images_of, open_autoencoder
 from cfx_dist.training.tracking import read_history
 from cfx_dist.training.workbench import Workbench
 from cfx_dist.training.world import World
 
 REAL_IMAGES = 512
-COMPARISON = "comparison.json"
 SEARCH = "prototypes"
 
 
@@ -42,20 +42,27 @@ def compare(runs: Sequence[Location], out: Location, options: EvaluateSettings, 
             raise UserError(f"--baselines: there is no '{name}'. {suggest(name, [*BASELINES, SEARCH, 'all'])}")
     if options.autoencoder and SEARCH not in names:
         raise UserError(f"--autoencoder guides the baseline `{SEARCH}`. Add --baselines {SEARCH}, or omit it.")
-    if (out / CONFIG).exists() or (out.files() and not (out / COMPARISON).exists()):
-        raise UserError(f"{out} holds files other than an earlier evaluation. Choose another --out.")
-    opened = [open_generator(run, world, options.training_data, options.classifier) for run in runs]
+    with locked(out):
+        if (out / RUN.file).exists() or not ((out / COMPARISON).exists() or all(map(is_stray, out.files()))):
+            raise UserError(f"{out} holds files other than an earlier evaluation. Choose another --out.")
+        return _compare(runs, names, out, options, world)
+
+
+def _compare(
+    runs: Sequence[Location], names: list[str], out: Location, options: EvaluateSettings, world: World
+) -> dict[str, Scores]:
+    moved = options.training_data, options.classifier, options.classifier_weights
+    opened = [open_generator(run, world, *moved) for run in runs]
     bench, first = opened[0]
     for run, (_, generator) in zip(runs, opened, strict=True):
-        same = stored_inputs(run)["classifier"] == stored_inputs(runs[0])["classifier"]
-        if not same or (generator.classifier.outputs, generator.task.shape) != (
-            first.classifier.outputs,
-            first.task.shape,
-        ):
+        alike = (generator.classifier.outputs, generator.task.shape) == (first.classifier.outputs, first.task.shape)
+        if not alike or not stored_inputs(run).has_the_classifier_of(stored_inputs(runs[0])):
             raise UserError(f"{run} and {runs[0]} explain different classifiers or sizes. Evaluate them separately.")
     held_out = Split.open(options.data or bench.settings.data, options.split)
-    if list(held_out.shape) != list(first.task.shape):
-        raise UserError(f"--data is packed as {list(held_out.shape)}, and the run takes {list(first.task.shape)}.")
+    for own, _ in opened:
+        own.loader("train").split.manifest.require_packed_alike(held_out.manifest, held_out.folder)
+    if options.report_images is False and getattr(bench.settings, "report_images", False):
+        console.say(f"The run's own {REPORT} and tensorboard/ still hold pictures of the data. Pass on {out} alone.")
     changes = {"test_images": options.images, "report_images": options.report_images}
     bench.settings = settings = bench.settings.but(
         **{key: value for key, value in changes.items() if value is not None}
@@ -77,16 +84,16 @@ def compare(runs: Sequence[Location], out: Location, options: EvaluateSettings, 
     for name in names:
         methods[name] = (_search(bench, first, options) if name == SEARCH else BASELINES[name](first, real)), None
     table: dict[str, Scores] = {}
-    evidence: list[Evidence] = []
-    planes = {}
-    for label, (generator, own) in methods.items():
-        console.say(f"Scoring {label} on {len(examiner.images):,} images.")
-        found = examiner.evidence(generator)
-        table[label], evidence = examiner.scores(found, own), evidence or found
-        if own or label == SEARCH:
-            planes[label] = latent_plane(found[0])
+    report = Report(settings)
+    for label, (generator, own_settings) in methods.items():
+        console.say(f"{label}:")
+        show = partial(report.add_plane if table else report.add, method=label)
+        table[label] = examiner.scores(generator, own_settings, show if own_settings or label == SEARCH else None)
+    history = read_history(runs[0])
+    for earlier in (REPORT, SCORES):  # which must not outlast their comparison
+        (out / earlier).delete()
     (out / COMPARISON).write(json.dumps(table, indent=1))
-    write_report(out / "report.html", table[labels[0]], evidence, settings, read_history(runs[0]), table, planes)
+    report.write(out / REPORT, table[labels[0]], history, table)
     (out / SCORES).write(json.dumps(table[labels[0]], indent=1))
     return table
 

@@ -160,6 +160,7 @@ class _Timer:
             updater.update(inputs, step)
 
         total, done = 0.0, Checkpoints(folder).newest_step() if folder else 0
+        done = steps if folder and (folder / MODEL).exists() else done
         with tuned_convolutions():
             for _, alike in itertools.groupby(range(done, steps), kind):
                 first, *others = alike

@@ -1,11 +1,13 @@
 """Scores generators on one set of held-out images, with one pair of twins."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import nn
 
+from cfx_dist import console
 from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.data.augment import to_float
 from cfx_dist.data.loaders import Loader
@@ -86,23 +88,38 @@ class Examiner:
             rates += [(guess[truth == answer] == answer).mean() for answer in np.unique(truth)]
         return float(min(rates))
 
-    def evidence(self, generator: Generator) -> list[Evidence]:
-        engine = engine_for(generator)
-        samples = sample_sizes(self.bench)
-        return [Evidence(engine, self.twins, self.images, subject, samples) for subject in subjects(engine.outputs)]
+    def evidence(self, generator: Generator, subject: int) -> Evidence:
+        """It holds every edit, so those of several outputs are made one after another."""
+        return Evidence(engine_for(generator), self.twins, self.images, subject, sample_sizes(self.bench))
 
     def quick_scores(self, generator: Generator) -> Scores:
         """Flips alone, of the output that did worst."""
-        return min(map(flip_scores, self.evidence(generator)), key=lambda scores: scores["confirmed_flip_rate"])
+        each = (flip_scores(self.evidence(generator, subject)) for subject in subjects(self.classifier.outputs))
+        return min(each, key=lambda scores: scores["confirmed_flip_rate"])
 
-    def scores(self, evidence: list[Evidence], settings: RunSettings | None) -> Scores:
-        """`settings` are those of the run that the advice is for."""
+    def scores(
+        self,
+        generator: Generator,
+        settings: RunSettings | None,
+        show: Callable[[Scores, Evidence], object] | None = None,
+    ) -> Scores:
+        """`settings` are those of the run that the advice is for. `show` gets each output's scores and evidence."""
         circumstances = Circumstances(
             len(self.bench.loader("train").split), settings.model_dump() if settings else None
         )
-        summary = summarise([full_scores(each, self.perception, circumstances) for each in evidence])
-        summary["slides"] = slides_scores(evidence[0], self.realism_autoencoder)
         splits = (images_of(loader, MOST_READ) for loader in (self.bench.loader("train"), self.held_out))
-        if thesis := thesis_scores(evidence[0].engine.generator, *splits):
-            summary["thesis"] = thesis
-        return summary | {"split": self.held_out.split.name, "twins": list(self.twins)}
+        published: Scores = {"thesis": thesis} if (thesis := thesis_scores(generator, *splits)) else {}
+        twins = list(self.twins)
+        console.say(f"Scoring on {len(self.images):,} held-out images.")
+
+        def of_output(subject: int) -> Scores:
+            evidence = self.evidence(generator, subject)
+            own = full_scores(evidence, self.perception, circumstances)
+            if "slides" not in published:
+                published["slides"] = slides_scores(evidence, self.realism_autoencoder)
+            if show:
+                show(own | published, evidence)
+            return own
+
+        summary = summarise([of_output(subject) for subject in subjects(self.classifier.outputs)])
+        return summary | published | {"split": self.held_out.split.name, "twins": twins}

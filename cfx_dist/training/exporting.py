@@ -1,17 +1,23 @@
 """Opens a finished generator again, and exports one."""
 
+from typing import Any
+
+import torch
+
 from cfx_dist import console
-from cfx_dist.classifiers.forms import anchored
 from cfx_dist.classifiers.loading import stated_preprocessing
-from cfx_dist.config.classifier import FROM_PYTHON, Outputs
+from cfx_dist.classifiers.stored import CLASSIFIER_COPY, StoredClassifier, needs_copy
+from cfx_dist.config.classifier import Outputs
 from cfx_dist.config.run import GeneratorSettings
 from cfx_dist.config.slides import SearchSettings
+from cfx_dist.data.augment import to_float
+from cfx_dist.data.manifest import MANIFEST, Manifest
 from cfx_dist.data.tensors import load_model
 from cfx_dist.errors import UserError
 from cfx_dist.evaluation.scores import Scores
 from cfx_dist.inference.card import Card
-from cfx_dist.inference.explainer import SEARCH
-from cfx_dist.inference.export import Precision, export_generator
+from cfx_dist.inference.explainer import ONNX, SEARCH
+from cfx_dist.inference.export import Precision, export_generator, export_network
 from cfx_dist.inference.searching import save_search
 from cfx_dist.methods.base import Generator
 from cfx_dist.storage import Location
@@ -19,61 +25,69 @@ from cfx_dist.training.folders import stored_inputs, stored_scores, stored_setti
 from cfx_dist.training.workbench import Workbench
 from cfx_dist.training.world import World
 
-CLASSIFIER_COPY = "classifier.onnx"
-
 
 def open_generator(
-    run: Location, world: World, data: str | None = None, classifier: str | None = None
+    run: Location, world: World, data: str | None = None, classifier: str | None = None, weights: str | None = None
 ) -> tuple[Workbench, Generator]:
-    """`data` and `classifier` say where the run's inputs are now, if they have moved."""
-    settings = stored_settings(run)
+    """`data`, `classifier` and its `weights` say where the run's inputs are now, if they have moved."""
+    settings, inputs = stored_settings(run), stored_inputs(run)
     if not isinstance(settings, GeneratorSettings):
         raise UserError(f"{run} is a run of `{settings.method}`, which explains no classifier. Give a generator's run.")
     tensors, header = load_model(run)
-    path = anchored(classifier) if classifier else settings.classifier.path
-    copied = path == FROM_PYTHON
-    if copied and not (run / CLASSIFIER_COPY).exists():
-        raise UserError(f"The classifier of {run} was a Python function. Name it with --classifier module:function.")
-    source = settings.classifier.but(path=str(run / CLASSIFIER_COPY) if copied else path)
-    bench = Workbench(settings.but(data=data or settings.data, classifier=source, cache_gb=0), world)
+    packed = Location.of(data or settings.data)
+    if not data and not (packed / MANIFEST).exists():
+        raise UserError(f"The data of {run} is no longer at {packed}. Say where it is now, with --training-data.")
+    if Manifest.read(packed).fingerprint() != inputs.fingerprints["data"]:
+        raise UserError(
+            f"{packed} is not the data that {run} was trained on. Name that with --training-data. "
+            "`cfx evaluate --data` scores on other data."
+        )
+    source = StoredClassifier.find(run, settings.classifier, classifier, weights)
+    bench = Workbench(settings.but(data=str(packed), classifier=source.settings, cache_gb=0), world)
     bench.outputs = Outputs.model_validate(header["outputs"])
-    if list(bench.loader("train").split.shape) != header["shape"]:
-        raise UserError(f"{bench.settings.data} is not packed as {header['shape']}, the shape that {run} takes.")
+    assert bench.classifier
+    source.require_same(bench.classifier, inputs.fingerprints["classifier"], inputs.probe, bench.probe())
     generator = bench.build(bench.settings, fresh=False)
     assert isinstance(generator, Generator)
-    if not copied and generator.classifier.network.fingerprint != stored_inputs(run)["classifier"]:
-        raise UserError(f"{path} is not the classifier that {run} was trained against. Name that with --classifier.")
     generator.load_state_dict(tensors)
     return bench, generator.eval()
 
 
+def _classifier_as_onnx(bench: Workbench, generator: Generator) -> Any:
+    with torch.no_grad():
+        prepared = generator.classifier.preprocess(to_float(bench.loader("test").first(2).images[[0, -1]]))
+    return export_network(generator.classifier.network, prepared.contiguous())
+
+
 def publish(bench: Workbench, generator: Generator, scores: Scores) -> None:
-    """Write the file that `cfx explain` takes into the run's folder."""
+    """Write the file that `cfx explain` takes into the run's folder, and a copy of a classifier that is code."""
     out, settings = Location.of(bench.settings.out), bench.settings
-    if not isinstance(settings, SearchSettings):
+    assert isinstance(settings, GeneratorSettings)
+    copied = needs_copy(settings.classifier)
+    if not generator.searches:
         console.say("Exporting to ONNX.")
-        (out / "model.onnx").write(export_run(bench, generator, scores))
-        return
-    fingerprint: str | None = generator.classifier.network.fingerprint
-    if settings.classifier.path == FROM_PYTHON:
-        settings, fingerprint = settings.but(classifier=settings.classifier.but(path=str(out / CLASSIFIER_COPY))), None
-    save_search(out / SEARCH, generator, settings, _card(bench, generator, scores), fingerprint)
+    network = _classifier_as_onnx(bench, generator) if copied or not generator.searches else None
+    if isinstance(settings, SearchSettings):
+        save_search(out / SEARCH, generator, settings, _card(bench, generator, scores))
+    else:
+        (out / ONNX).write(_export(bench, generator, network, scores, "fp32"))
+    if copied and network is not None:
+        (out / CLASSIFIER_COPY).write(network.SerializeToString())
 
 
-def export_run(bench: Workbench, generator: Generator, scores: Scores, precision: Precision = "fp32") -> bytes:
-    if generator.searches:
-        raise UserError(f"{bench.settings.out} is a search, which has no ONNX form. Give the run to `cfx explain`.")
+def _export(bench: Workbench, generator: Generator, network: Any, scores: Scores, precision: Precision) -> bytes:
     images = bench.loader("test").first(5).images.cpu().numpy()
-    return export_generator(generator, _card(bench, generator, scores), images, precision)
+    return export_generator(generator, network, _card(bench, generator, scores), images, precision)
 
 
 def _card(bench: Workbench, generator: Generator, scores: Scores) -> Card:
     assert isinstance(bench.settings, GeneratorSettings)
-    held_out, source = bench.loader("test"), bench.settings.classifier
+    manifest, source = bench.loader("test").split.manifest, bench.settings.classifier
     return Card(
         method=bench.settings.method,
-        shape=held_out.split.manifest.shape,
-        fit=held_out.split.manifest.fit,
+        shape=manifest.shape,
+        fit=manifest.fit,
+        pixel_ranges=manifest.pixel_ranges,
         outputs=generator.classifier.outputs,
         typical_log_odds=generator.targets.typical.tolist(),
         preprocessing=stated_preprocessing(source, generator.classifier.network),
@@ -84,10 +98,12 @@ def _card(bench: Workbench, generator: Generator, scores: Scores) -> Card:
     )
 
 
-def export_again(
-    run: Location, out: Location, precision: Precision, data: str | None, classifier: str | None, world: World
-) -> None:
+def export_again(run: Location, out: Location, precision: Precision, moved: dict[str, Any], world: World) -> None:
+    """`moved` is for `open_generator`."""
     if out.exists():
         raise UserError(f"{out} exists already. Choose another name, or delete it first.")
-    bench, generator = open_generator(run, world, data, classifier)
-    out.write(export_run(bench, generator, stored_scores(run) or {}, precision))
+    bench, generator = open_generator(run, world, **moved)
+    if generator.searches:
+        raise UserError(f"{run} is a search, which has no ONNX form. Give the run to `cfx explain`.")
+    scores = stored_scores(run) or {}
+    out.write(_export(bench, generator, _classifier_as_onnx(bench, generator), scores, precision))

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 import torch
 
-from cfx_dist import console
+from cfx_dist import console, shutdown
 from cfx_dist.config.run import RunSettings
 from cfx_dist.data.augment import to_float
 from cfx_dist.data.loaders import Loader
@@ -53,10 +53,11 @@ class Loop:
         survey: Survey,
         folder: Location | None = None,
         title: str = "Training",
+        previews: bool = True,
     ) -> None:
         assert settings.steps and settings.batch_size
         self.method, self.settings, self.world, self.title = method, settings, world, title
-        self.train, self.validation, self.folder = train, validation, folder
+        self.train, self.validation, self.folder, self.previews = train, validation, folder, previews
         self.steps, self.batch_size = settings.steps, math.ceil(settings.batch_size / world.size)
         self.log_every = max(1, min(25, self.steps // 10), self.steps // 400)
         self.validate_every = settings.validate_every or self.log_every
@@ -82,6 +83,8 @@ class Loop:
             if self.progress.step:
                 console.say(f"Resuming from step {self.progress.step}.")
             with ExitStack() as cleanup, tuned_convolutions():
+                if self.folder:
+                    cleanup.enter_context(shutdown.deferred())
                 if self.folder and self.world.leads:
                     self.tracker = Tracker(self.folder, self.progress.step)
                     cleanup.callback(self.tracker.close)
@@ -114,17 +117,21 @@ class Loop:
 
             # The host waits for the device here, and the ranks agree on what happens next.
             overdue = time.monotonic() - saved_at >= self.settings.checkpoint_seconds
-            due = torch.full((), float(overdue), device=self.world.device)
-            *totals, any_due = self.world.average(torch.stack([*sums.values(), due])).tolist()
+            flags = [
+                torch.full((), float(flag), device=self.world.device) for flag in (overdue, shutdown.requested.is_set())
+            ]
+            *totals, any_due, stopping = self.world.average(torch.stack([*sums.values(), *flags])).tolist()
             record = {name: total / counts[name] for name, total in zip(sums, totals, strict=True)}
             self._require_finite([name for name, value in record.items() if not math.isfinite(value)])
             elapsed = time.monotonic() - began
             record["images_per_second"] = count * self.batch_size * self.world.size / elapsed
             record["data_wait"] = waited / elapsed
             self._log(record | self._validate())
-            if any_due or progress.step == last or self.finished:
+            if any_due or stopping or progress.step == last or self.finished:
                 self._save()
                 saved_at = time.monotonic()
+            if stopping:
+                raise shutdown.Terminated
 
     def _require_finite(self, broken: list[str]) -> None:
         if broken:
@@ -166,7 +173,7 @@ class Loop:
         with self.world.together():
             if self.folder and self.tracker:
                 self.method.eval()
-                if len(self.train.split.shape) == 3 and getattr(self.settings, "report_images", True):
+                if len(self.train.split.shape) == 3 and self.previews:
                     with torch.no_grad():
                         rows = self.method.preview(to_float(self.validation.first(8).images))
                     self.tracker.show(self.progress.step, rows)

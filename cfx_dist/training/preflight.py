@@ -1,12 +1,10 @@
 """Everything that can be checked about a run before any worker starts."""
 
-import hashlib
 from collections.abc import Callable
 
-import numpy as np
-
+from cfx_dist import claims
 from cfx_dist.classifiers.checks import check_classifier
-from cfx_dist.classifiers.forms import Given, anchored
+from cfx_dist.classifiers.forms import Given, anchored, check_weights
 from cfx_dist.config.classifier import FROM_PYTHON
 from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.data.manifest import SPLITS
@@ -15,12 +13,10 @@ from cfx_dist.data.tensors import MODEL, load_model
 from cfx_dist.errors import UserError
 from cfx_dist.methods.base import Survey
 from cfx_dist.storage import Location
-from cfx_dist.training.folders import claim
+from cfx_dist.training.folders import Inputs, claim
 from cfx_dist.training.stages import load_autoencoder
 from cfx_dist.training.workbench import Workbench
-from cfx_dist.training.world import World
-
-MOST_CHECKED = 20_000
+from cfx_dist.training.world import World, own_randomness
 
 
 def anchor(settings: RunSettings) -> RunSettings:
@@ -38,33 +34,40 @@ def anchor(settings: RunSettings) -> RunSettings:
 
 def inspect(
     settings: RunSettings, given: Given | None = None, classifier_checked: bool = False
-) -> tuple[RunSettings, dict[str, str]]:
-    """Check the data, the classifier and the networks on the CPU. Also returns the inputs' fingerprints."""
-    settings = anchor(settings)
+) -> tuple[RunSettings, Inputs]:
+    """Check the data, the classifier and the networks on the CPU. Also returns what identifies their contents."""
+    world = World.on_cpu()
+    with own_randomness(world.device):
+        return _inspect(anchor(settings), given, classifier_checked, world)
+
+
+def _inspect(
+    settings: RunSettings, given: Given | None, classifier_checked: bool, world: World
+) -> tuple[RunSettings, Inputs]:
     for name in SPLITS:
         Split.open(settings.data, name).check()
     train = Split.open(settings.data, "train")
     fingerprints = {"data": train.manifest.fingerprint()}
     if named := getattr(settings, "autoencoder", None):
         settings = _with_shape_of(Location.of(named), settings, train)
-        fingerprints["autoencoder"] = hashlib.sha256((Location.of(named) / MODEL).read()).hexdigest()
+        fingerprints["autoencoder"] = (Location.of(named) / MODEL).sha256()
     if isinstance(settings, GeneratorSettings) and settings.classifier.path == FROM_PYTHON and given is None:
         raise UserError("classifier: this run's classifier was a Python object. Repeat the call to `cfx_dist.train`.")
 
     loader = "webdataset" if settings.loader == "auto" else settings.loader  # the few images here do not repay DALI
     trial = settings.resolved(train.facts).but(cache_gb=0, precision="fp32", loader=loader)
-    bench = Workbench(trial, World.on_cpu(), given)
+    bench = Workbench(trial, world, given)
+    if isinstance(settings, GeneratorSettings) and not classifier_checked:
+        check_weights(settings.classifier, given)
     method = bench.build(trial)
     if named:
         load_autoencoder(method.get_submodule("autoencoder"), Location.of(named))
     if isinstance(settings, GeneratorSettings) and bench.classifier:
         if not classifier_checked:
-            batches = bench.loader("train").read(np.arange(min(len(train), MOST_CHECKED)), 64)
-            check_classifier(bench.classifier, settings.classifier, train.manifest, batches)
-        fingerprints["classifier"] = bench.classifier.network.fingerprint
-    else:
-        method.start(Survey(train.labels))
-    return settings, fingerprints
+            check_classifier(bench.classifier, settings.classifier, bench.loader("train"))
+        return settings, Inputs(fingerprints | {"classifier": bench.classifier.network.fingerprint}, bench.probe())
+    method.start(Survey(train.labels))
+    return settings, Inputs(fingerprints)
 
 
 def prepare(
@@ -73,9 +76,10 @@ def prepare(
     gpus: Callable[[], float] = lambda: 0,
     classifier_checked: bool = False,
 ) -> RunSettings:
-    """Check a run and claim its folder. Returns its resolved settings."""
-    settings, fingerprints = inspect(settings, given, classifier_checked)
-    return claim(settings, Split.open(settings.data, "train").facts, fingerprints, gpus)
+    """Check a run and claim its folder. Returns its resolved settings. One that has begun has passed its checks."""
+    begun = claims.RUN.earlier(Location.of(settings.out)) is not None
+    settings, inputs = inspect(settings, given, classifier_checked or begun)
+    return claim(settings, Split.open(settings.data, "train").facts, inputs, gpus)
 
 
 def _with_shape_of(autoencoder: Location, settings: RunSettings, train: Split) -> RunSettings:

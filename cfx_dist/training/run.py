@@ -1,34 +1,35 @@
 """A run from its first step to its report, on one worker or on each of several. Needs no Ray."""
 
-import json
-
 import numpy as np
 import torch
 
 from cfx_dist import console
 from cfx_dist.classifiers.forms import Given
-from cfx_dist.config.classifier import FROM_PYTHON
 from cfx_dist.config.run import GeneratorSettings, RunSettings
-from cfx_dist.data.augment import to_float
-from cfx_dist.data.tensors import MODEL, save_tensors
-from cfx_dist.evaluation.report import write_report
+from cfx_dist.data.tensors import MODEL, is_whole, load_model, save_tensors
+from cfx_dist.evaluation.report import Report
 from cfx_dist.evaluation.scores import FORMAT_VERSION, Scores
+from cfx_dist.locks import locked
 from cfx_dist.methods.base import Generator, Method
 from cfx_dist.storage import Location
 from cfx_dist.training.estimate import estimate
 from cfx_dist.training.examiner import Examiner
-from cfx_dist.training.exporting import CLASSIFIER_COPY, publish
-from cfx_dist.training.folders import SCORES, stored_scores
+from cfx_dist.training.exporting import publish
+from cfx_dist.training.folders import REPORT, finished_scores, mark_finished, store_scores
 from cfx_dist.training.preflight import prepare
 from cfx_dist.training.stages import as_latents, autoencoder_settings, images_of, load_autoencoder
-from cfx_dist.training.tracking import read_history
+from cfx_dist.training.tracking import read_history, write_history
 from cfx_dist.training.workbench import PASS_BATCH, Workbench
-from cfx_dist.training.world import World
+from cfx_dist.training.world import World, own_randomness
 
 
 def train(bench: Workbench, until: float = 1.0) -> Method:
     """The run's method, trained up to the share `until` of its steps."""
-    settings = bench.settings
+    settings, out = bench.settings, Location.of(bench.settings.out)
+    if bench.has(out / MODEL):  # Its checkpoints may have been deleted since.
+        method = bench.build(settings, fresh=False)
+        method.load_state_dict(load_model(out)[0])
+        return method.eval()
     bench.supply_gradient()
     frozen = pretrained_autoencoder(bench) if settings.first_stage() else None
     method = bench.build(settings)
@@ -39,7 +40,7 @@ def train(bench: Workbench, until: float = 1.0) -> Method:
     if isinstance(method, Generator) and method.searches:
         method.start(bench.survey)
         return method.eval()
-    loop = bench.loop(method, settings, Location.of(settings.out), f"Training {settings.method}")
+    loop = bench.loop(method, settings, out, f"Training {settings.method}")
     if method.on_latents:
         loop.train, loop.validation = as_latents(loop.train, method), as_latents(loop.validation, method)
     loop.run(until)
@@ -54,7 +55,8 @@ def pretrained_autoencoder(bench: Workbench) -> Location:
     folder = Location.of(settings.out)
     if not bench.has(folder / MODEL):
         method = bench.build(settings)
-        bench.loop(method, settings, folder, "Training the autoencoder").run()
+        # Other trials may need the same one at this moment, so only the finished model is shared.
+        bench.loop(method, settings, Location.of(bench.settings.out) / folder.name, "Training the autoencoder").run()
         with bench.world.together():
             if bench.world.leads:
                 save_model(method, settings)
@@ -62,8 +64,10 @@ def pretrained_autoencoder(bench: Workbench) -> Location:
 
 
 def save_model(method: Method, settings: RunSettings) -> None:
-    header = {"settings": settings.model_dump(), "shape": list(method.task.shape), **method.header()}
-    save_tensors(Location.of(settings.out) / MODEL, method.state_dict(), header)
+    """One that is there and whole stays, since other runs know it by its hash."""
+    if not is_whole(file := Location.of(settings.out) / MODEL):
+        header = {"settings": settings.without_paths(), "shape": list(method.task.shape), **method.header()}
+        save_tensors(file, method.state_dict(), header)
 
 
 def measure(bench: Workbench, method: Method, split: str) -> Scores:
@@ -78,27 +82,17 @@ def finish(bench: Workbench, method: Method) -> Scores:
     settings, out = bench.settings, Location.of(bench.settings.out)
     bench.world = bench.world.alone()
     save_model(method, settings)
+    write_history(out, history := read_history(out))
     scores = {"format_version": FORMAT_VERSION, **measure(bench, method, "test")}
     if isinstance(method, Generator) and isinstance(settings, GeneratorSettings):
-        examiner = Examiner(bench, bench.loader("test"))
-        evidence = examiner.evidence(method)
-        console.say(f"Scoring on {len(examiner.images):,} held-out images.")
-        scores |= examiner.scores(evidence, settings)
-        if settings.classifier.path == FROM_PYTHON:
-            _keep_classifier(bench, method)
-        publish(bench, method, scores)
-        write_report(out / "report.html", scores, evidence, settings, read_history(out))
-    (out / SCORES).write(json.dumps(scores, indent=1))
+        examiner, report = Examiner(bench, bench.loader("test")), Report(settings)
+        scores |= examiner.scores(method, settings, report.add)
+        report.write(out / REPORT, scores, history)
+    store_scores(out, scores)
+    if isinstance(method, Generator):
+        publish(bench, method, scores)  # last, since it can fail for a classifier that the report still explains
+    mark_finished(out, settings)
     return scores
-
-
-def _keep_classifier(bench: Workbench, generator: Generator) -> None:
-    """A module that came from Python has no file, and later commands need one."""
-    from cfx_dist.inference.export import export_network
-
-    prepared = generator.classifier.preprocess(to_float(bench.loader("val").first(1).images[[0, 0]])).contiguous()
-    if (model := export_network(generator.classifier.network, prepared)) is not None:
-        (Location.of(bench.settings.out) / CLASSIFIER_COPY).write(model.SerializeToString())
 
 
 def execute(settings: RunSettings, given: Given | None, world: World) -> Scores | None:
@@ -130,7 +124,8 @@ def _begin(settings: RunSettings, given: Given | None, world: World) -> Workbenc
 def run_here(settings: RunSettings, given: Given | None = None, world: World | None = None) -> Scores:
     """Check, train and finish a run in this process, as one worker."""
     here = world or World.single(settings.gpus_per_worker)
-    settings = prepare(settings, given, lambda: here.on_gpu)
-    scores = stored_scores(Location.of(settings.out)) or execute(settings, given, here)
+    with locked(out := Location.of(settings.out)), own_randomness(here.device):
+        settings = prepare(settings, given, lambda: here.on_gpu)
+        scores = finished_scores(out, settings) or execute(settings, given, here)
     assert scores is not None
     return scores

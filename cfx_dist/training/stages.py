@@ -48,7 +48,7 @@ def open_autoencoder(address: str, bench: Workbench, option: str) -> nn.Module:
     """The autoencoder of a run that needs no classifier, frozen. `option` is what the user called it."""
     run, shape = Location.of(address), list(bench.task.shape)
     _, header = load_model(run)
-    stored = header["settings"]
+    stored = header["settings"] | {"data": "-", "out": "-"}
     # A classifier's autoencoder is built as the one that it started from, so that its labels are not needed.
     plain = {"supervised-autoencoder": "plain-autoencoder", "thesis-latent-classifier": "thesis-autoencoder"}
     if stored["method"] in plain:

@@ -3,12 +3,15 @@
 import json
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from cfx_dist.checksums import read_checksums
 from cfx_dist.storage import Location
+from cfx_dist.training.checkpoints import Checkpoints
 
 METRICS = "metrics.jsonl"
 
@@ -40,7 +43,7 @@ class Tracker:
     def publish(self, history: Sequence[Record]) -> None:
         """Each call sends a file of its own, so that the workers never wait for earlier pictures to be sent again."""
         self.writer.close()
-        (self.run / METRICS).write("".join(json.dumps(record) + "\n" for record in history))
+        write_history(self.run, history)
         for events in Path(self.scratch.name).iterdir():
             (self.run / "tensorboard" / events.name).write(events.read_bytes())
             events.unlink()
@@ -51,6 +54,17 @@ class Tracker:
         self.scratch.cleanup()
 
 
+def write_history(run: Location, history: Sequence[Record]) -> None:
+    lines = "".join(json.dumps(record) + "\n" for record in history)
+    (run / METRICS).write(lines) if lines else (run / METRICS).delete()
+
+
 def read_history(run: Location) -> list[Record]:
-    file = run / METRICS
-    return [json.loads(line) for line in file.read().splitlines()] if file.exists() else []
+    """From `metrics.jsonl` if a checksum vouches for it, and otherwise from the last checkpoint if there is one."""
+    file, listed = run / METRICS, (read_checksums(run) or {}).get(METRICS)
+    if not file.has_sha256(listed) and (saved := Checkpoints(run).latest()):
+        return saved[1]["progress"]["history"]
+    with suppress(ValueError):
+        if file.exists() and listed in (None, file.sha256()):
+            return [json.loads(line) for line in file.read().splitlines()]
+    return []

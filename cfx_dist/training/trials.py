@@ -4,27 +4,29 @@ import copy
 import csv
 import hashlib
 import io
+import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from cfx_dist import console
+from cfx_dist import claims, console
+from cfx_dist.checksums import read_record, write_record
 from cfx_dist.classifiers.forms import anchored
 from cfx_dist.config.commands import Dimension, SweepSettings
 from cfx_dist.config.recipes import build_settings, flatten, to_yaml
 from cfx_dist.config.run import SMALL_SIDE, RunSettings
 from cfx_dist.data.split import Split
-from cfx_dist.errors import UserError
+from cfx_dist.errors import DamagedFileError, UserError
 from cfx_dist.evaluation.figures import sweep_plot
 from cfx_dist.evaluation.scores import Scores
 from cfx_dist.inference.batch import as_text
 from cfx_dist.methods.base import Generator, Method
 from cfx_dist.storage import Location
 from cfx_dist.training.examiner import Examiner
-from cfx_dist.training.folders import FORMAT_VERSION, added_since
+from cfx_dist.training.folders import added_since, decisive, filled_from
 from cfx_dist.training.preflight import inspect, prepare
 from cfx_dist.training.run import finish, measure, pretrained_autoencoder, train
 from cfx_dist.training.workbench import Workbench
@@ -60,14 +62,13 @@ class Sweep:
         base: RunSettings, space: dict[str, Dimension], options: SweepSettings, gpus: Callable[[], float]
     ) -> "Sweep":
         """Check a sweep and take its folder. More trials, time or workers may be asked for later, and nothing else."""
-        base, fingerprints = inspect(base)
+        out = Location.of(base.out)
+        stored = claims.SWEEP.earlier(out)
+        base, inputs = inspect(base, classifier_checked=stored is not None)
         space = {
             key: each.but(choices=[*map(anchored, each.choices)]) if key in _PATHS and each.choices else each
             for key, each in space.items()
         }
-        out = Location.of(base.out)
-        file = out / "sweep.json"
-        stored = file.read_json() if file.exists() else None
         # The defaults of these follow the hardware, and trials must stay comparable.
         pinned, facts = ["effort", "batch_size"], Split.open(base.data, "train").facts
         if stored and stored["format_version"] == 1:
@@ -75,19 +76,15 @@ class Sweep:
             if facts.side > SMALL_SIDE:
                 added |= {key: value for key, value in _FORMAT_1_WEIGHTS.items() if stored.get(key, "") is None}
             pinned += added
-            stored |= added | {"format_version": FORMAT_VERSION}
-        values = stored or base.resolved(facts, on_gpu=gpus() > 0).model_dump()
-        base = base.but(**{key: values.get(key) for key in pinned if getattr(base, key, "") is None})
-        wanted = {k: v for k, v in flatten(base.model_dump()).items() if k not in base.OPERATIONAL}
-        wanted |= {"space": {key: dimension.model_dump() for key, dimension in space.items()}, **fingerprints}
-        wanted |= {"edit_price": options.edit_price, "format_version": FORMAT_VERSION}
+            stored |= added
+        base = filled_from(stored or base.resolved(facts, on_gpu=gpus() > 0).model_dump(), base, pinned)
+        wanted = decisive(base) | {"edit_price": options.edit_price}
+        dimensions = {"space": {key: dimension.model_dump() for key, dimension in space.items()}}
         if stored:
-            if changed := [key for key in stored | wanted if stored.get(key) != wanted.get(key)]:
-                raise UserError(f"out={out} holds a sweep that differs in {', '.join(changed)}. Choose another out.")
-        elif out.files():
-            raise UserError(f"out={out} holds files that are not a sweep. Choose a new or empty folder.")
+            changes = claims.differences(stored, wanted) + claims.other_contents(stored, dimensions)
+            claims.SWEEP.refuse(out, changes + inputs.changes_since(stored, stored.get("probe")))
         else:
-            file.write(json.dumps(wanted, indent=1))
+            claims.SWEEP.write(out, wanted | dimensions | inputs.fingerprints | {"probe": inputs.probe})
         return Sweep(base, space, options)
 
     @property
@@ -106,21 +103,31 @@ class Sweep:
         return prepare(self.settings(trial), classifier_checked=not varied)
 
     def records(self) -> list[Trial]:
-        return [self.recorded(number) for number in range(len((self.out / "records").files()))]
+        names = (name.removesuffix(".json") for name in (self.out / "records").files())
+        return [self.recorded(int(name)) for name in names if name.isdecimal()]
+
+    def free_number(self, taken: Container[int]) -> int:
+        """A trial whose record was deleted keeps its folder. Only the first, which has no values, can use it."""
+        return next(n for n in itertools.count() if n not in taken and not (n and self.folder(n).exists()))
 
     def recorded(self, number: int) -> Trial:
-        return (self.out / f"records/{number:04}.json").read_json()
+        file, fix = self.out / f"records/{number:04}.json", "Delete it, and the same command runs a trial in its place."
+        trial = read_record(file, fix, ("trial", "values", "status", "rungs"))
+        for key, value in trial["values"].items():  # A record must not name code that the command does not.
+            if key not in self.space or (key in _PATHS and value not in (self.space[key].choices or ())):
+                raise DamagedFileError(file, fix)
+        return trial
 
     def record(self, trial: Trial) -> None:
-        (self.out / f"records/{trial['trial']:04}.json").write(json.dumps(trial))
+        write_record(self.out / f"records/{trial['trial']:04}.json", trial, indent=None)
 
     def _bench(self, settings: RunSettings, world: World) -> Workbench:
         """Trials share twins, unless the sweep varies what twins imitate or how long they train."""
         values = flatten(settings.model_dump())
-        decisive = [
+        varied = [
             values[key] for key in sorted(self.space) if key.startswith(("data", "classifier", "twin_", "effort"))
         ]
-        name = hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:8]
+        name = hashlib.sha256(json.dumps(varied).encode()).hexdigest()[:8]
         return Workbench(settings, world, shared=self.out / "shared" / name)
 
     def _examiner(self, bench: Workbench) -> Examiner:
@@ -131,6 +138,7 @@ class Sweep:
     def share(self, world: World) -> None:
         """Make what a generator's trials have in common, before several of them would each make it."""
         bench = self._bench(self.base.resolved(Split.open(self.base.data, "train").facts), world)
+        bench.settings = bench.settings.but(out=str(bench.shared))
         bench.supply_gradient()
         if bench.settings.first_stage():
             pretrained_autoencoder(bench)

@@ -11,14 +11,16 @@ from cfx_dist.classifiers.checks import check_answers
 from cfx_dist.classifiers.classifier import Classifier
 from cfx_dist.classifiers.devices import autocast
 from cfx_dist.classifiers.forms import Given
-from cfx_dist.classifiers.loading import SAMPLE, load_classifier
+from cfx_dist.classifiers.loading import load_classifier, sample_of
+from cfx_dist.classifiers.probes import Probe
+from cfx_dist.classifiers.stored import probe_of
 from cfx_dist.config.classifier import Outputs
 from cfx_dist.config.methods import DistillationSettings
 from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.data.augment import to_float
 from cfx_dist.data.loaders import Loader, default_cache_gb
 from cfx_dist.data.split import Split
-from cfx_dist.data.tensors import load_tensors, save_tensors
+from cfx_dist.data.tensors import is_whole, load_tensors, save_tensors
 from cfx_dist.methods.base import Method, Survey, Task
 from cfx_dist.methods.registry import build_method
 from cfx_dist.storage import Location
@@ -26,6 +28,7 @@ from cfx_dist.training.loop import Loop
 from cfx_dist.training.world import World, choose_precision
 
 PASS_BATCH = 128
+REAL_PROBES = 8
 
 
 class Workbench:
@@ -56,12 +59,18 @@ class Workbench:
         if not isinstance(self.settings, GeneratorSettings):
             return None
         train = self.loader("train")
-        sample = train.first(SAMPLE)
+        sample = sample_of(train)
         classifier = load_classifier(self.settings.classifier, train.split.manifest, sample, self.given, self.outputs)
         with torch.no_grad():
             precision = choose_precision(self.settings.precision, self.world.device)
             classifier.speed_up(to_float(sample.images[:16]), precision)
         return classifier
+
+    def probe(self) -> Probe | None:
+        """Pillow decodes its real images, since DALI's differ a little from device to device."""
+        assert isinstance(self.settings, GeneratorSettings) and self.classifier
+        real = Loader(self.loader("train").split, torch.device("cpu"), "webdataset", 0).first(REAL_PROBES).images
+        return probe_of(self.classifier, self.settings.classifier, real.numpy(), self.world.device)
 
     @cached_property
     def task(self) -> Task:
@@ -95,7 +104,8 @@ class Workbench:
             return self.classifier(to_float(images))
 
     def loop(self, method: Method, settings: RunSettings, folder: Location | None, title: str) -> Loop:
-        return Loop(method, settings, self.world, self.loader("train"), self.loader("val"), self.survey, folder, title)
+        loaders, previews = (self.loader("train"), self.loader("val")), getattr(self.settings, "report_images", True)
+        return Loop(method, settings, self.world, *loaders, self.survey, folder, title, previews)
 
     def build(self, settings: RunSettings, fresh: bool = True) -> Method:
         return build_method(settings, replace(self.task, fresh=fresh), self.world.device)
@@ -127,8 +137,8 @@ class Workbench:
             self.classifier.student = self.distil("student", "student", ["student"], seed=77)["student"]
 
     def has(self, file: Location) -> bool:
-        """The same answer on every worker, so that all of them take the same path."""
-        missing = torch.tensor(float(not file.exists()), device=self.world.device)
+        """Whether stored tensors are there and whole. Every worker gets the same answer, and takes the same path."""
+        missing = torch.tensor(float(not is_whole(file)), device=self.world.device)
         return not self.world.total(missing).item()
 
     def store(self, file: Location, tensors: dict[str, torch.Tensor]) -> None:

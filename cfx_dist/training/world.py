@@ -1,7 +1,7 @@
 """Where a process stands among those that train together."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -59,6 +59,11 @@ class World:
             distributed.all_gather_object(problems, problems[self.rank])
         if problem := next(filter(None, problems), None):
             raise UserError(problem)
+
+
+def own_randomness(device: torch.device) -> AbstractContextManager[None]:
+    """For work in a caller's process, whose random generators are left as they were."""
+    return torch.random.fork_rng([device] if device.type == "cuda" and torch.cuda.is_initialized() else [])
 
 
 def choose_precision(wanted: str, device: torch.device) -> torch.dtype:

@@ -54,8 +54,11 @@ class Loader:
             yield Batch(images, self.labels[chosen], chosen)
 
     def first(self, count: int) -> Batch:
-        """Up to `count` rows as one batch. Shards are shuffled, so this is a fair sample. It never fills the cache."""
-        rows = np.arange(min(count, len(self.split)))
+        """Up to `count` rows as one batch. Shards are shuffled, so this is a fair sample."""
+        return self.take(np.arange(min(count, len(self.split))))
+
+    def take(self, rows: np.ndarray) -> Batch:
+        """`rows` as one batch. It never fills the cache."""
         read = self.reader.peek if isinstance(self.reader, CacheReader) else self.reader.read
         (batch,) = self._batches(read(rows, len(rows)), rows, len(rows))
         return batch

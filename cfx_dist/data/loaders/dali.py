@@ -10,6 +10,7 @@ import torch
 from nvidia.dali import Pipeline, fn, types
 from torch import Tensor
 
+from cfx_dist.data.index import index_file
 from cfx_dist.data.split import Split
 
 VISITS_PER_PIPELINE = 256  # the reader holds a file open for each
@@ -32,9 +33,9 @@ class DaliReader:
         with tempfile.TemporaryDirectory(prefix="cfx-index-") as folder:
             tars, indexes = [], []
             for number, (shard, positions) in enumerate(self.split.visits(rows)):
-                samples = self.split.shard_file(shard, ".idx").read_text().splitlines()[1:]
+                samples = self.split.index(shard)
                 index = Path(folder, f"{number}.idx")
-                index.write_text("\n".join([f"v1.2 {len(positions)}", *(samples[p] for p in positions), ""]))
+                index.write_text(index_file([samples[position] for position in positions]))
                 tars.append(str(self.split.shard_file(shard)))
                 indexes.append(str(index))
             pipeline = self._pipeline(tars, indexes, batch_size)
