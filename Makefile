@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/cfx demo
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 # It installs nothing, so that it runs in whatever a GPU machine has.
 gpu:

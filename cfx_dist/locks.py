@@ -17,8 +17,8 @@ MISSED_RENEWALS = 4
 def locked(out: Location) -> Iterator[Callable[[], None]]:
     """Hold `out`, or refuse if a living command does. A command that was killed holds nothing.
 
-    It yields a check to call before the writes that finish the folder: on an object store, a command that was
-    suspended loses its lock.
+    It yields a check to call before a write that others rely on. On an object store, a command loses its lock if it
+    is suspended, or if another took it in the same instant.
     """
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file, and a folder is needed. Choose a new or empty folder.")

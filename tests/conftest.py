@@ -76,5 +76,24 @@ def generator_run(shards, classifier_run, tmp_path_factory):
     return folder
 
 
+def starts_ray(item):
+    return "two_nodes" in item.fixturenames or item.path.stem in ("test_private_ray", "test_deployment_files")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `make test`, one process begins with all that starts Ray, and the other takes whole files meanwhile."""
+    items.sort(key=lambda item: not starts_ray(item))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if starts_ray(item) else item.path.stem))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Ray lowers its workers' priority, and would be starved by the tests beside it."""
+    if "PYTEST_XDIST_WORKER" in os.environ and not starts_ray(item):
+        os.nice(19)
+
+
 def pytest_addoption(parser):
     parser.addoption("--damage-seed", type=int, default=0, help="Where tests/test_damage.py damages each file.")

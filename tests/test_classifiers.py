@@ -194,7 +194,7 @@ MISTAKES = {
     "sigmoid inside": ({"after": torch.sigmoid}, {}, "look like probabilities.*classifier.returns=probabilities"),
     "second sigmoid": ({"after": lambda y: y.sigmoid().sigmoid()}, PROBABILITIES, "sigmoid is applied twice"),
     "logits": ({}, PROBABILITIES, "are not probabilities"),
-    "wants ±1024": ({"before": lambda x: x / 2048 + 0.5}, {}, "never answers.*classifier.pixel_range"),
+    "wants ±1024": ({"before": lambda x: x / 2048 + 0.5}, {}, "better.*classifier.pixel_range=-1024,1024"),
     "rare finding": ({"after": lambda y: y.tanh() - 2.5}, {}, "never answers 'effusion'.*classifier.threshold"),
     "softmax for sigmoid": (
         {"after": lambda y: three(y).sigmoid()},

@@ -220,4 +220,6 @@ def test_shards_of_format_1_are_mended_to_what_their_runs_know(tmp_path):
     folder = shutil.copytree(V1 / "shards", tmp_path / "shards")
     damage(folder / "train-00001.idx", "truncation")
     manifest = packed("phantom", folder, size=16, count=90)
-    assert (folder / "train-00001.idx").read_text().count("\n") == 25 and manifest.pixel_ranges is None
+    assert (folder / "train-00001.idx").read_bytes() == (V1 / "shards/train-00001.idx").read_bytes()
+    assert manifest.fingerprint() == json.loads((V1 / "joint/inputs.json").read_text())["fingerprints"]["data"]
+    assert manifest.pixel_ranges is None

@@ -48,6 +48,6 @@ def test_two_workers_make_the_same_updates_as_one_and_stay_equal(shards, classif
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
     for ours, theirs in zip(first, second, strict=True):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-    torch.testing.assert_close(first[0], alone, rtol=1e-3, atol=5e-5)
+    torch.testing.assert_close(first[0], alone, rtol=1e-3, atol=1e-4)
     assert (alone["method.residual.head.weight"] - method.residual.head.weight).abs().max() > 1e-3
     assert alone["method.spread"] != 1

@@ -138,10 +138,10 @@ def test_bad_requests_are_refused(explainer, images, change, options, message):
 
 
 def test_files_that_are_not_ours_are_refused(generator_run, tmp_path):
-    with pytest.raises(UserError, match="not an ONNX file"):
+    with pytest.raises(UserError, match="cfx-dist did not export it"):
         Explainer(generator_run / "scores.json")
     model = onnx.load(generator_run / "model.onnx")
-    model.metadata_props[0].value = '{"format_version": 99}'
+    onnx.helper.set_model_props(model, {"cfx": '{"format_version": 99}'})
     onnx.save(model, tmp_path / "newer.onnx")
     with pytest.raises(UserError, match="newer cfx-dist"):
         Explainer(tmp_path / "newer.onnx")

@@ -59,6 +59,7 @@ def test_a_sweep_keeps_its_effort_and_one_of_format_1_goes_on_as_it_began(shards
     stored = {
         key: value for key, value in json.loads((tmp_path / "sweep.json").read_text()).items() if key not in added
     }
+    del stored["checksum"]
     (tmp_path / "sweep.json").write_text(json.dumps(stored | {"format_version": 1}))
     assert [getattr(claimed(0), key) for key in added] == ["high", 0, 0, 0, 1, 1, 12]
 

@@ -70,6 +70,10 @@ class Agreement:
     area: float  # under the ROC curve
     evidence: int  # images of the rarer classes
 
+    @property
+    def total(self) -> float:
+        return self.accuracy + self.area
+
     def __str__(self) -> str:
         return f"balanced accuracy {self.accuracy:.0%}, area under the ROC curve {self.area:.2f}"
 

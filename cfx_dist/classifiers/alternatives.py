@@ -47,7 +47,7 @@ def better_preprocessing(
     truths: np.ndarray,
     current: Agreement,
     either_way: bool,
-) -> tuple[dict[str, Any], Agreement] | None:
+) -> tuple[Agreement, dict[str, Any]] | None:
     """Settings under which the classifier is clearly better. With `either_way`, its two classes may swap."""
     gain = max(CLEAR_GAIN, 1 / math.sqrt(current.evidence))
     if images.ndim != 4 or min(current.accuracy, current.area) > 1 - gain:
@@ -68,12 +68,22 @@ def better_preprocessing(
     explained = classifier.outputs.explained
     few = rows_of_each_class(truths[:, explained], max(1, SCREENED // 2 // len(explained)))
     screened = [(tried(change, few), change) for change in _alternatives(now, to_float(images[:SCREENED]))]
-    screened.sort(key=lambda pair: (-pair[0].accuracy - pair[0].area, len(pair[1])))
-    for first, change in screened[:CONFIRMED]:
-        if first.area >= LEAST_AREA and first.accuracy + first.area > current.accuracy + current.area:
-            found = tried(change, np.arange(len(images)))
-            # Another scale may merely move the threshold, so it must not rank the images worse.
-            more_accurate = found.accuracy >= current.accuracy + gain and found.area >= current.area - 0.01
-            if found.area >= current.area + gain or (more_accurate and classifier.outputs.kind != "regression"):
-                return change, found
-    return None
+    screened.sort(key=_rank)
+    hopeful = [change for first, change in screened if first.area >= LEAST_AREA and first.total > current.total]
+
+    def is_better(found: Agreement) -> bool:
+        # Another scale may merely move the threshold, so it must not rank the images worse.
+        more_accurate = found.accuracy >= current.accuracy + gain and found.area >= current.area - 0.01
+        return found.area >= current.area + gain or (more_accurate and classifier.outputs.kind != "regression")
+
+    confirmed = [(tried(change, np.arange(len(images))), change) for change in hopeful[:CONFIRMED]]
+    if not any(is_better(found) for found, _ in confirmed):
+        return None
+    # The run stops here, so there is time to find the best advice.
+    confirmed += [(tried(change, np.arange(len(images))), change) for change in hopeful[CONFIRMED:]]
+    return min((pair for pair in confirmed if is_better(pair[0])), key=_rank)
+
+
+def _rank(pair: tuple[Agreement, dict[str, Any]]) -> float:
+    """The best first, and of two that are about as good, the one that changes fewer settings."""
+    return 0.005 * len(pair[1]) - pair[0].total

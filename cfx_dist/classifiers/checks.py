@@ -1,5 +1,7 @@
 """Runs the classifier on real images before training, and stops with the likely cause when it is misread."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -46,19 +48,8 @@ def check_classifier(classifier: Classifier, settings: ClassifierSettings, train
     _check_kind(classifier, settings, scores.cpu().numpy(), yes_or_no.cpu().numpy(), truths)
 
     found = agreement(outputs, log_odds.cpu().numpy(), truths) if settings.check_accuracy else None
-    if settings.check_accuracy and (names := better_order(outputs, log_odds.cpu().numpy(), truths)):
-        raise UserError(
-            "The packed labels show that the classifier has its outputs in another order than "
-            f"{','.join(outputs.names)}. Set classifier.names={','.join(names)}. {_OTHER_TASK}"
-        )
-    if found and not _knows_its_input(classifier, settings):
-        either_way = outputs.kind == "binary" and not settings.names and "sides" not in classifier.network.hints
-        if better := better_preprocessing(classifier, preprocessing, batch.images, truths, found, either_way):
-            raise UserError(
-                f"The classifier does clearly better on the packed labels with {as_settings(better[0], 'classifier.')} "
-                f"({better[1]}) than as it is read now ({found}). Give the preprocessing that it was trained with. "
-                "If you are sure of the present one, set classifier.check_accuracy=false."
-            )
+    if settings.check_accuracy:
+        _check_other_readings(classifier, settings, preprocessing, batch.images, log_odds.cpu().numpy(), truths)
     _check_all_classes_occur(classifier, log_odds, train)
     if found and found.area < 1 - AT_CHANCE and outputs.kind == "binary":
         classes = ",".join(outputs.side_name(0, positive) for positive in (True, False))
@@ -75,6 +66,35 @@ def check_classifier(classifier: Classifier, settings: ClassifierSettings, train
         console.say(f"Against the labels of {len(rows):,} training images: {found}.")
 
 
+def _check_other_readings(
+    classifier: Classifier,
+    settings: ClassifierSettings,
+    preprocessing: dict[str, Any],
+    images: Tensor,
+    log_odds: np.ndarray,
+    truths: np.ndarray,
+) -> None:
+    """Stop if the labels clearly favour another preprocessing, or another order of the outputs."""
+    outputs, found, better = classifier.outputs, agreement(classifier.outputs, log_odds, truths), None
+    if found and not _knows_its_input(classifier, settings):
+        either_way = outputs.kind == "binary" and not settings.names and "sides" not in classifier.network.hints
+        better = better_preprocessing(classifier, preprocessing, images, truths, found, either_way)
+    if names := better_order(outputs, log_odds, truths):
+        # Swapped colours can pass for swapped classes, so the two explanations compete.
+        reordered = agreement(outputs, log_odds, truths[:, [outputs.names.index(name) for name in names]])
+        if not (better and reordered and better[0].total > reordered.total):
+            raise UserError(
+                "The packed labels show that the classifier has its outputs in another order than "
+                f"{','.join(outputs.names)}. Set classifier.names={','.join(names)}. {_OTHER_TASK}"
+            )
+    if better:
+        raise UserError(
+            f"The classifier does clearly better on the packed labels with {as_settings(better[1], 'classifier.')} "
+            f"({better[0]}) than as it is read now ({found}). Give the preprocessing that it was trained with. "
+            "If you are sure of the present one, set classifier.check_accuracy=false."
+        )
+
+
 def _knows_its_input(classifier: Classifier, settings: ClassifierSettings) -> bool:
     """A run of `cfx train classifier` does, unless the settings override it."""
     return "names" in classifier.network.hints and not any(getattr(settings, key) for key in PREPROCESSING)
@@ -84,13 +104,8 @@ def _check_kind(
     classifier: Classifier, settings: ClassifierSettings, scores: np.ndarray, yes_or_no: np.ndarray, truths: np.ndarray
 ) -> None:
     kind, stated = classifier.outputs.kind, settings.kind or classifier.network.hints.get("kind")
-    if (
-        kind != "regression"
-        and scores.shape[1] == 1
-        and scores.min() >= 0
-        and scores.max() > 1
-        and not (scores % 1).any()
-    ):
+    counting = scores.min() >= 0 and scores.max() > 1 and not (scores % 1).any()
+    if counting and kind != "regression" and scores.shape[1] == 1:
         raise UserError("The classifier returns class numbers, which are no scores. Return logits or probabilities.")
     if not stated and settings.returns == "logits" and scores.shape[1] == 2 and are_independent(scores, yes_or_no):
         raise UserError(

@@ -60,7 +60,9 @@ class DeepImage:
         elif self.declared and not ranges.given:
             span = self.declared
         else:
-            span = _checked(self.extent(name), ranges)
+            span = getattr(ranges, self.type)
+            if not span or not _holds(span, *_finite_ends(self.values), 0):
+                span = _checked(self.extent(name), ranges)
         grey = to_8_bits(self.values, span)
         grey = 255 - grey if self.inverted else grey
         if self.padding is not None:

@@ -40,24 +40,31 @@ def claim(out: Location, settings: PackSettings, source: str, data: Callable[[in
     return claims.PACK.version
 
 
-def whole_manifest(out: Location) -> Manifest | None:
-    """The manifest of a finished folder in which nothing is damaged."""
+def readable_manifest(out: Location) -> Manifest | None:
     with suppress(DamagedFileError):
-        if (out / MANIFEST).exists():
-            manifest = Manifest.read(out)
-            shards = [shard for split in SPLITS for shard in manifest.splits[split]]
-            if not differing(out, manifest.files) and all(_is_whole(out, shard) for shard in shards):
-                for split in SPLITS:
-                    Split(out, manifest, split).names()
-                return manifest
+        return Manifest.read(out) if (out / MANIFEST).exists() else None
     return None
 
 
-def _is_whole(out: Location, shard: Shard) -> bool:
+def is_whole(out: Location, manifest: Manifest) -> bool:
+    try:
+        for split in SPLITS:
+            Split(out, manifest, split).names()  # Format 1 has no checksum for them, but they must open.
+    except DamagedFileError:
+        return False
+    shards = (shard for split in SPLITS for shard in manifest.splits[split])
+    return not differing(out, manifest.files) and all(_shard_is_whole(out, shard) for shard in shards)
+
+
+def _shard_is_whole(out: Location, shard: Shard) -> bool:
     tar, index = out / f"{shard.name}.tar", out / f"{shard.name}.idx"
     if not tar.exists() or not index.exists() or sha256(content := tar.read()) != shard.sha256:
         return False
-    return index.read() == index_file(index_lines(io.BytesIO(content))).encode()
+    return index.read() == _index_of(content)
+
+
+def _index_of(tar: bytes) -> bytes:
+    return index_file(index_lines(io.BytesIO(tar))).encode()
 
 
 def finished_shards(out: Location) -> dict[str, Receipt]:
@@ -68,8 +75,25 @@ def finished_shards(out: Location) -> dict[str, Receipt]:
             if name.endswith(".json"):
                 receipt = Receipt.model_validate(read_record(out / WORK / name, ""))
                 shard, regions = receipt.shard, receipt.regions.items()
-                if _is_whole(out, shard) and all(region_file(out, shard.name, k).has_sha256(v) for k, v in regions):
+                if _shard_is_whole(out, shard) and all(
+                    region_file(out, shard.name, k).has_sha256(v) for k, v in regions
+                ):
                     receipts[shard.name] = receipt
+    return receipts
+
+
+def intact_shards(out: Location, digests: dict[str, str], counts: dict[str, int]) -> dict[str, Receipt]:
+    """Those of a finished folder that is being mended. They stay, since another Pillow would encode other bytes."""
+    if (manifest := readable_manifest(out)) is None:
+        return {}
+    receipts, damaged = {}, differing(out, manifest.files)
+    for split in (split for split in SPLITS if f"{split}.regions.npz" not in damaged):
+        for shard in (shard for shard in manifest.splits[split] if shard.count == counts.get(shard.name)):
+            tar = out / f"{shard.name}.tar"
+            if tar.exists() and sha256(content := tar.read()) == shard.sha256:
+                (out / f"{shard.name}.idx").write(_index_of(content))
+                shape, digest = tuple(manifest.shape), digests[shard.name]
+                receipts[shard.name] = Receipt(shard=shard, digest=digest, shape=shape, skipped={}, regions={})
     return receipts
 
 

@@ -79,11 +79,11 @@ def _pack(
     rows = catalog.rows.sample(frac=1, random_state=np.random.default_rng([settings.seed, 1]))
     meaning = "".join(label.model_dump_json() for label in labels)
     version = output.claim(out, settings, _digest(source), lambda version: _digest(meaning, rows, version))
-    if done := output.whole_manifest(out):
+    if (before := output.readable_manifest(out)) and output.is_whole(out, before):
         say(f"{out} is already packed from this source with these settings.")
-        return done
+        return before
     if (out / MANIFEST).exists():
-        say(f"Some files in {out} are damaged or missing, so it is packed again.")
+        say(f"Some files in {out} are damaged or missing, so they are written again.")
 
     ranges = None if version == 1 else catalog.pixel_ranges
     shape = _shape(catalog, rows, settings, ranges)
@@ -105,6 +105,8 @@ def _pack(
         files={name: (out / name).sha256() for name in tables if name.partition(".")[0] in SPLITS},
     )
     output.finish(out, manifest)
+    if before and before.fingerprint() != manifest.fingerprint():
+        say("The new shards are not byte for byte the old ones, so runs that were trained on those will refuse them.")
     say(count_table(packed, labels, finding))
     form = f"{shape[0]}×{shape[1]} {'grey' if shape[2] == 1 else 'colour'} images" if shape[1:] else "vectors"
     say(f"Packed {len(packed):,} {form} ({manifest.extension}) into {out}")
@@ -227,9 +229,10 @@ def _write_shards(
     """Write the shards that `out` still lacks."""
     columns = label_columns(catalog.rows)
     digests = {name: _digest(repr((columns, ranges)), rows) for name, rows in plan.items()}
+    kept = output.intact_shards(out, digests, {name: len(rows) for name, rows in plan.items()})
     earlier = [
         receipt
-        for name, receipt in output.finished_shards(out).items()
+        for name, receipt in (kept | output.finished_shards(out)).items()
         if receipt.digest == digests.get(name) and (settings.skip_damaged or not receipt.skipped)
     ]
     shape = max([shape, *(receipt.shape for receipt in earlier)])
@@ -288,6 +291,6 @@ def _write_tables(plan: dict[str, pd.DataFrame], receipts: dict[str, Receipt], o
             raise UserError(f"Every image of the {split} split is damaged. Replace or remove them, and run this again.")
         (out / f"{split}.parquet").write(rows[["name", *label_columns(rows)]].to_parquet(index=False))
         own = [receipts[name] for name in plan if name.startswith(split)]
-        if own[0].regions:
+        if all(receipt.regions for receipt in own):  # which a shard that was kept in mending lacks
             join_regions(out, split, own)
     return packed

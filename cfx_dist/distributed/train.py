@@ -37,7 +37,7 @@ def train(recipe: str | os.PathLike[str], classifier: ClassifierSource = None, *
     Manifest.read(Location.of(settings.data))
     if given is not None:
         _check_sendable(given)
-    with locked(out), cluster.connected():
+    with locked(out) as confirm_lock, cluster.connected():
         plan_run(settings, settings.gpus_per_worker)  # refuses what can never start
         check_storage(out, run_inputs(settings))
 
@@ -46,6 +46,7 @@ def train(recipe: str | os.PathLike[str], classifier: ClassifierSource = None, *
         from cfx_dist.training.preflight import prepare
 
         gpus = cache(partial(working_gpus, settings.gpus_per_worker))
+        confirm_lock()
         settings = prepare(settings, given, gpus)
         if scores := finished_scores(out, settings):
             console.say(f"{out} is already finished, with these settings.")

@@ -43,7 +43,7 @@ def tune(recipe: str, space: str, overrides: Mapping[str, Any]) -> None:
     dimensions, out = load_space(space, base), lasting(base.out)
     Manifest.read(Location.of(base.data))
     # When a trial of several workers is lost, Ray asks the dashboard before it frees what the workers held.
-    with locked(out), cluster.connected(dashboard=base.workers > 1):
+    with locked(out) as confirm_lock, cluster.connected(dashboard=base.workers > 1):
         plan_run(base, base.gpus_per_worker)  # refuses what can never start
         check_storage(out, run_inputs(base))
 
@@ -53,6 +53,7 @@ def tune(recipe: str, space: str, overrides: Mapping[str, Any]) -> None:
         from cfx_dist.training.trials import Sweep
 
         gpus = cache(partial(working_gpus, base.gpus_per_worker))
+        confirm_lock()
         sweep = Sweep.claim(base, dimensions, options, gpus)
         each, whole = plan_run(base, gpus(), copies=min(options.trials, MOST_AT_ONCE)), plan_run(base, gpus())
         _search(sweep, each, whole)

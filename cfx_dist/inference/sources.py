@@ -8,7 +8,7 @@ import numpy as np
 
 from cfx_dist import console
 from cfx_dist.checksums import sha256
-from cfx_dist.claims import EXPLAIN, is_claim
+from cfx_dist.claims import EXPLAIN, PACK, is_claim
 from cfx_dist.data.decoding import ahead, decoded_batches, indexed_members
 from cfx_dist.data.discovery import READERS, find_images
 from cfx_dist.data.images import FORMAT_NAMES, measure_image, read_image
@@ -102,7 +102,7 @@ def find_inputs(places: Sequence[Location], split: str) -> Inputs:
     for place in places:
         if not place.exists():
             raise UserError(f"INPUT {place} does not exist. Give images, a folder of them, or packed data.")
-    if len(places) == 1 and places[0].is_dir() and any((places[0] / n).exists() for n in (MANIFEST, "train.parquet")):
+    if len(places) == 1 and places[0].is_dir() and _is_packed(places[0]):
         return _packed(Split.open(places[0], split))
     if len({place.root for place in places}) > 1:
         raise UserError("INPUT mixes several storages. Explain the images of each one separately.")
@@ -124,6 +124,11 @@ def find_inputs(places: Sequence[Location], split: str) -> Inputs:
     names = sorted(stamps)
     chunks = [Chunk(root, names[start : start + FILES_PER_CHUNK]) for start in range(0, len(names), FILES_PER_CHUNK)]
     return Inputs(chunks, None, sha256(repr(sorted(stamps.items())).encode()))
+
+
+def _is_packed(folder: Location) -> bool:
+    """One of these may be lost, and a folder of images may have one of its own."""
+    return sum((folder / name).exists() for name in (MANIFEST, PACK.file, "train.parquet")) > 1
 
 
 def _packed(split: Split) -> Inputs:
