@@ -28,8 +28,11 @@ def native(name: str) -> Path:
 
 
 def walk(folder: Path, recursive: bool, above: tuple[Path, ...] = ()) -> Iterator[tuple[str, tuple[int, int]]]:
-    """Each file's relative name, size and time. Links are followed, except those that lead back up."""
-    above = (*above, folder.resolve())
+    """Each file's relative name, size and time. Links are followed, except those that lead back up.
+
+    `above` holds the real paths of the folders on the way here, this one last.
+    """
+    above = above or (folder.resolve(),)
     with os.scandir(folder) as entries:
         for entry in list(entries):
             name = printable(entry.name)
@@ -42,9 +45,10 @@ def walk(folder: Path, recursive: bool, above: tuple[Path, ...] = ()) -> Iterato
                     continue
                 yield name, (status.st_size, status.st_mtime_ns)
             elif recursive and entry.is_dir():
-                target = Path(entry).resolve()
-                if not any(visited.is_relative_to(target) for visited in above):
-                    yield from ((f"{name}/{inner}", stats) for inner, stats in walk(Path(entry), True, above))
+                target = Path(entry).resolve() if entry.is_symlink() else above[-1] / entry.name
+                if not entry.is_symlink() or not any(visited.is_relative_to(target) for visited in above):
+                    below = walk(Path(entry), True, (*above, target))
+                    yield from ((f"{name}/{inner}", stats) for inner, stats in below)
 
 
 @contextmanager

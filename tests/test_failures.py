@@ -44,10 +44,12 @@ def test_sigterm_ends_training_at_a_checkpoint_from_which_it_resumes(small, tmp_
 
 
 def test_only_failures_of_the_cluster_are_tried_again():
-    from cfx_dist.distributed.failures import lasting_failure
+    from cfx_dist.distributed.failures import lack_of_memory, lasting_failure
 
     for error in (torch.OutOfMemoryError("CUDA out of memory."), MemoryError()):
         assert isinstance(found := lasting_failure(error), UserError) and "batch_size" in str(found)
+    killed = RuntimeError("1 worker(s) were killed due to the node running low on memory.")
+    assert "ran out of memory" in str(lack_of_memory(killed))
     assert "KeyError: 'ours'" in str(lasting_failure(KeyError("ours")))
     for error in (RuntimeError("[gloo/transport/tcp/pair.cc] Read error"), torch.distributed.DistError("timed out")):
         assert lasting_failure(error) is None

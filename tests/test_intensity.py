@@ -67,8 +67,8 @@ def test_each_array_of_an_npz_is_read_by_its_own_type(tmp_path):
 def predicted(cfx, tmp_path):
     def explain(model, arrays, *options):
         source = put(tmp_path / "in", {f"{n}.png": saved(array) for n, array in enumerate(arrays)})
-        status, output = cfx("explain", model, source, "--out", tmp_path / f"out{len(options)}", *options)
-        return output if status else pd.read_csv(tmp_path / f"out{len(options)}/results.csv")["before"].to_numpy()
+        status, output = cfx("explain", model, source, "--out", tmp_path / "out", *options)
+        return output if status else pd.read_csv(tmp_path / "out/results.csv")["before"].to_numpy()
 
     return explain
 

@@ -30,7 +30,9 @@ def claim(out: Location, settings: PackSettings, source: str, data: Callable[[in
         version, stored = before["format_version"], before["settings"]
         if version == 1 and (stored.get("uncertain"), settings.uncertain) == ("unknown", "auto"):
             stored["uncertain"] = "auto"
-        changes, finished = claims.differences(stored, chosen), (out / MANIFEST).exists()
+        if not (finished := (out / MANIFEST).exists()):  # An image outside the range may have stopped it.
+            stored["pixel_range"] = settings.pixel_range
+        changes = claims.differences(stored, chosen)
         if not changes and before["data"] != data(version) and (finished or before["source"] != source):
             changes = ["its images or labels" + (", or in how an earlier release read them" if version == 1 else "")]
         claims.PACK.refuse(out, changes)

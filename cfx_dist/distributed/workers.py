@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
-from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, UserCallback
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.constants import get_env_vars_to_propagate
@@ -21,7 +21,7 @@ from ray.util.placement_group import PlacementGroup
 
 from cfx_dist import console, shutdown
 from cfx_dist.distributed.cluster import private_folder, state_folder
-from cfx_dist.distributed.failures import lasting_failure
+from cfx_dist.distributed.failures import lack_of_memory, lasting_failure
 from cfx_dist.distributed.mailbox import Mailbox
 from cfx_dist.distributed.places import shared
 from cfx_dist.distributed.resources import PATIENCE_SECONDS, WAITING, Demand
@@ -138,6 +138,17 @@ def meet_in_time(meet: Callable[[], None], seconds: float = JOIN_SECONDS) -> Non
         raise UserError(f"The workers could not reach each other within {seconds:g} seconds. {_INTERFACE}") from None
 
 
+class _MemoryWatch(UserCallback):
+    """A worker that Ray kills cannot say why, and its replacement would need as much memory."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self.mailbox = mailbox
+
+    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+        for failure in filter(None, map(lack_of_memory, worker_exceptions.values())):
+            self.mailbox.post(failure)
+
+
 class _Started:
     """The letter with which each new group of workers begins."""
 
@@ -246,6 +257,7 @@ def on_checked_workers(
                 name=uuid.uuid4().hex[:12],
                 storage_path=state_folder(),
                 failure_config=FailureConfig(max_failures=max_failures),
+                callbacks=[_MemoryWatch(mailbox)],
             ),
         )
         trainer.watch = watcher = _Watcher(mailbox)

@@ -61,6 +61,9 @@ class Job:
         options, probe = self.options.model_dump(exclude=_MAY_CHANGE), self.explainer.explainer.engine.probe
         model = {"model": self.model.sha256()}
         if stored := claims.EXPLAIN.earlier(self.out):
+            if not (self.out / PARTS).files():  # An image outside the range may have stopped it, before any result.
+                stored = {key: value for key, value in stored.items() if key != "pixel_ranges"}
+                stored["pixel_range"] = self.options.pixel_range
             contents = model | ({"input": self.inputs.listing} if stored["format_version"] == 1 else {})
             changes = claims.differences(stored, options) + claims.other_contents(stored, contents)
             changes += [] if is_same_classifier(stored.get("probe"), probe) else ["classifier (other predictions)"]
