@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from support import SMALL, bright_or_dark, net_source, run, workbench
 from cfx_dist import Explainer
 from cfx_dist.errors import UserError
 
+V1 = Path(__file__).parent / "fixtures" / "v1"
 FUNCTIONS = """
 def first(x):
     return 30 * x.mean((1, 2, 3)) - 11.7
@@ -121,9 +123,9 @@ def test_the_runs_weights_are_not_loaded_over_another_model(cfx, small, tmp_path
 
 
 def test_weights_are_refused_for_a_file_that_has_its_own(small, tmp_path):
-    classifier = {"path": str(small / "run/classifier.onnx"), "weights": str(small / "weights.pt")}
+    classifier = {"path": str(V1 / "classifier"), "weights": str(small / "weights.pt")}
     with pytest.raises(UserError, match="holds its own weights"):
-        workbench("joint", data=small / "shards", classifier=classifier, out=tmp_path / "run")
+        workbench("joint", data=V1 / "shards", classifier=classifier, out=tmp_path / "run")
 
 
 def test_other_data_is_not_taken_for_a_runs_own(cfx, small, tmp_path):
@@ -172,7 +174,7 @@ def test_results_that_a_spreadsheet_saved_are_kept_beside_the_real_ones(explain,
     assert results.read_bytes() == real
 
 
-def test_a_searchs_time_limit_may_change_on_a_resume(small, tmp_path):
-    given = {"data": small / "shards", "classifier": small / "run/classifier.onnx", "out": tmp_path}
+def test_a_searchs_time_limit_may_change_on_a_resume(tmp_path):
+    given = {"data": V1 / "shards", "classifier": V1 / "classifier", "out": tmp_path}
     workbench("prototype-search", search_seconds=5, **given)
     assert workbench("prototype-search", search_seconds=9, **given).settings.search_seconds == 9

@@ -181,8 +181,8 @@ def test_an_unfinished_packing_ends_with_the_right_files(name, kind, tmp_path):
 
 @pytest.mark.parametrize("kind", DAMAGES)
 @pytest.mark.parametrize("name", ["sweep.json", "records/0000.json", "records/0001.json"])
-def test_a_sweep_goes_on_once_its_advice_is_followed(name, kind, small, tmp_path):
-    given = {"data": small / "shards", "classifier": small / "run/classifier.onnx", "out": tmp_path / "sweep"}
+def test_a_sweep_goes_on_once_its_advice_is_followed(name, kind, tmp_path):
+    given = {"data": V1 / "shards", "classifier": V1 / "classifier", "out": tmp_path / "sweep"}
     base = load_settings("joint", given)
 
     def suggested():
