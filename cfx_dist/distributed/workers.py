@@ -257,7 +257,7 @@ def on_checked_workers(
                 name=uuid.uuid4().hex[:12],
                 storage_path=state_folder(),
                 failure_config=FailureConfig(max_failures=max_failures),
-                callbacks=[_MemoryWatch(mailbox)],
+                callbacks=[_MemoryWatch(mailbox)],  # type: ignore[list-item]
             ),
         )
         trainer.watch = watcher = _Watcher(mailbox)
