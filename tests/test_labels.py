@@ -47,6 +47,10 @@ def test_a_list_of_findings_becomes_a_label_for_each(pack_table, cells):
     assert (found["effusion"], found["mass"]) == ([0, 1, 1, 0] * 3, [1, 1, 1, 0] * 3)
 
 
+def test_a_listed_finding_has_its_commonest_spelling(pack_table):
+    assert set(pack_table({"Labels": ["Mass.", "mass|e\u0301dema", "mass", "\u00e9dema"]})) == {"mass", "\u00e9dema"}
+
+
 def test_a_comma_or_a_space_in_a_classs_name_makes_no_list(pack_table):
     assert pack_table({"label": ["no finding", "finding", "Apple, scab", "Apple, rust"]})["label"] == [3, 2, 1, 0] * 3
 

@@ -1,14 +1,16 @@
 """Columns that list several findings in a cell, such as `Effusion|Mass` or `['effusion', 'mass']`."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.catalog import Catalog, find_column, plain
 from cfx_dist.data.columns import names_a_label
-from cfx_dist.data.labels import BLANKS, MAX_CLASSES, to_number
+from cfx_dist.data.labels import BLANKS, MAX_CLASSES, tidy, to_number
 
 BRACKETED = re.compile(r"\[.*\]|\{.*\}")
 ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s'"][^,]*)""")
@@ -23,8 +25,11 @@ def spread_lists(catalog: Catalog, settings: PackSettings) -> None:
         if not isinstance(column.dtype, pd.StringDtype):
             continue
         codes, distinct = pd.factorize(column)
-        lists = _as_lists(list(distinct), always=plain(name) == "findinglabels")
-        spelling = {plain(item): item for items in reversed(lists) for item in items or ()}
+        lists = _as_lists(list(map(tidy, distinct)), always=plain(name) == "findinglabels")
+        uses: Counter[str] = Counter()
+        for items, count in zip(lists, np.bincount(codes), strict=False):
+            uses.update(dict.fromkeys(items or (), count))
+        spelling = {plain(item): item for item, _ in reversed(uses.most_common())}
         if not 0 < len(spelling) <= MAX_CLASSES:
             continue
         present = [None if items is None else set(map(plain, items)) for items in lists]
