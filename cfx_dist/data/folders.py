@@ -31,26 +31,27 @@ def read_images(folder: Location, stats: dict[str, tuple[int, int]], settings: P
 
 def _without_splits(folders: list[tuple[str, ...]]) -> Iterator[tuple[str, list[str]]]:
     """Each folder's split and its other parts. A class may be called `train`, and an archive may nest `train/train`."""
-    children: dict[tuple[str, ...], set[str]] = {}
-    for parts in folders:
-        for depth, part in enumerate(parts):
-            children.setdefault(parts[:depth], set()).add(part)
+    named = [[depth for depth, part in enumerate(parts) if part.casefold() in SPLIT_NAMES] for parts in folders]
+    # What lies beside and below each folder with a split's name, and how many of those have one too.
+    near = {parts[: depth + 1] for parts, depths in zip(folders, named, strict=True) for depth in depths}
+    children: dict[tuple[str, ...], set[str]] = {folder: set() for parts in near for folder in (parts, parts[:-1])}
+    for depth in set(map(len, children)):
+        for parts in folders:
+            if len(parts) > depth and parts[:depth] in children:
+                children[parts[:depth]].add(parts[depth])
+    splits = {folder: sum(name.casefold() in SPLIT_NAMES for name in names) for folder, names in children.items()}
 
-    def splits_among(names: Iterable[str]) -> int:
-        return sum(name.casefold() in SPLIT_NAMES for name in names)
-
-    for parts in folders:
-        split, others = "", []
-        for depth, part in enumerate(parts):
-            siblings, below = children[parts[:depth]], children.get(parts[: depth + 1], set())
+    for parts, depths in zip(folders, named, strict=True):
+        split, others = "", list(parts)
+        for depth in depths:
+            parent, folder = parts[:depth], parts[: depth + 1]
+            alone = len(children[parent]) == 1
             if split:
-                is_split = part == split and len(siblings) == 1
-            else:  # Alone beside other names, it is a split only if it holds classes.
-                is_split = splits_among([part]) > 0 and (
-                    len(siblings) == 1 or splits_among(siblings) > 1 or splits_among(below) < len(below)
-                )
-            split = part if is_split else split
-            others += [] if is_split else [part]
+                is_split = alone and parts[depth] == split
+            else:  # Beside names that are no splits, it is one only if it holds classes.
+                is_split = alone or splits[parent] > 1 or splits[folder] < len(children[folder])
+            if is_split:
+                split = others.pop(depth - len(parts))
         yield split, others
 
 

@@ -60,7 +60,7 @@ def pack(
                 say(note)
         if settings.dry_run:
             say(count_table(catalog.rows, labels, finding))
-            say("Dry run: no image was opened, and nothing was written.")
+            say("Dry run: nothing was written, and identical files were not looked for.")
             return None
         with locked(out) as confirm_lock:
             return _pack(catalog, labels, finding, str(source), out, settings, mapper, confirm_lock)
