@@ -3,13 +3,18 @@ BIN := .venv/bin
 # uv installs no bytecode. If Python may not store any either, every Ray worker compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint gpu
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+
+.PHONY: demo test test-fast lint gpu
 
 demo: .venv/installed
 	$(BIN)/cfx demo
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST)
+
+test-fast: lint
+	$(PYTEST) -m "not ray and not slow"
 
 # It installs nothing, so that it runs in whatever a GPU machine has.
 gpu:

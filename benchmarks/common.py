@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 
 import numpy as np
+from scipy.ndimage import maximum_filter
 
 from cfx_dist import console
 from cfx_dist.config.recipes import load_settings
-from cfx_dist.data.decoding import decoded_batches, indexed_members
-from cfx_dist.data.split import Split
+from cfx_dist.data.dataset import Split, decoded_batches, indexed_members
 
 
 def command_line(description):
@@ -26,7 +26,7 @@ def quietly():
 
 def train(recipe, out, **overrides):
     """A whole run in this process. Returns its scores."""
-    from cfx_dist.training.run import run_here
+    from cfx_dist.runs.train import run_here
 
     with quietly():
         return run_here(load_settings(recipe, {"out": out, **overrides}))
@@ -40,13 +40,13 @@ def cfx(*arguments, stdout=subprocess.DEVNULL):
 
 
 def claimed(recipe, given=None, **overrides):
-    """The workbench of a run in this process, on a GPU if there is one."""
-    from cfx_dist.training.preflight import prepare
-    from cfx_dist.training.workbench import Workbench
-    from cfx_dist.training.world import World
+    """The context of a run in this process, on a GPU if there is one."""
+    from cfx_dist.runs.context import RunContext
+    from cfx_dist.runs.preflight import preflight
+    from cfx_dist.training.dist import DistEnv
 
-    world = World.single()
-    return Workbench(prepare(load_settings(recipe, overrides), given, lambda: world.on_gpu), world, given)
+    env = DistEnv.single()
+    return RunContext.open(preflight(load_settings(recipe, overrides), given, lambda: env.on_gpu), env, given)
 
 
 def read_images(data, name, most=None):
@@ -72,3 +72,10 @@ def hardware():
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
     return f"{os.cpu_count()} cores of {name}"
+
+
+def energy_inside(edits: np.ndarray, regions: np.ndarray) -> float:
+    """The share of the squared edits [N, H, W, C] in `regions` [N, H, W], widened by 5% of the width."""
+    reach = round(0.05 * edits.shape[2])
+    energy = np.square(edits).sum(3)
+    return float((energy * maximum_filter(regions, 2 * reach + 1, axes=(1, 2))).sum() / energy.sum())

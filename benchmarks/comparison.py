@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 from common import command_line, hardware, print_header, print_row, quietly, read_images, train
 
-from cfx_dist.claims import COMPARISON
+from cfx_dist.commands.evaluate import compare
+from cfx_dist.config.base import parse_overrides
 from cfx_dist.config.commands import EvaluateSettings
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.config.recipes import parse_overrides
-from cfx_dist.data.pack import pack
-from cfx_dist.evaluation.summary import HEADLINES
-from cfx_dist.storage import Location
-from cfx_dist.training.comparison import compare
-from cfx_dist.training.world import World
+from cfx_dist.evaluation.text import HEADLINES
+from cfx_dist.packing.pipeline import pack
+from cfx_dist.storage.location import Location
+from cfx_dist.storage.output_folders import COMPARISON
+from cfx_dist.training.dist import DistEnv
 
 
 def fewer(data, count, out):
@@ -61,7 +61,7 @@ def main():
             if options.baselines and not stored.exists():
                 with quietly():
                     baselines = EvaluateSettings(baselines=options.baselines)
-                    compare([Location.of(run)], Location.of(stored.parent), baselines, World.single())
+                    compare([Location.of(run)], Location.of(stored.parent), baselines, DistEnv.single())
             for name, scores in (json.loads(stored.read_text()) if options.baselines else table).items():
                 method = options.recipe if name == run.name else name
                 print_row(network, seed, method, scores["verdict"], *(measure.show(scores) for measure in HEADLINES))

@@ -10,9 +10,10 @@ from common import command_line, hardware, print_header, print_row, read_images,
 from sklearn.neural_network import MLPClassifier
 
 from cfx_dist import Explainer
-from cfx_dist.data.split import Split
-from cfx_dist.inference.engine import apply_edit, pick
-from cfx_dist.storage import Location
+from cfx_dist.classifiers.outputs import take
+from cfx_dist.data.dataset import Split
+from cfx_dist.inference.engine import apply_edit
+from cfx_dist.storage.location import Location
 
 
 def main():
@@ -38,7 +39,7 @@ def main():
     print_header("Strength", "Gain", "The MLP agrees", "L1")
     for strength in (1.0, 0.9, 0.8):
         redrawn = apply_edit(images, strength * result.edits)
-        gain = pick(explainer.predict(redrawn) - result.before, result.output).mean()
+        gain = take(explainer.predict(redrawn) - result.before, result.output).mean()
         agrees, distance = judge.predict(flat(redrawn)) == result.output, np.abs(flat(redrawn) - flat(images)).sum(1)
         print_row(strength, float(gain), float(agrees.mean()), f"{distance.mean():.1f}")
 

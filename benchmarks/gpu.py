@@ -18,16 +18,17 @@ from unittest import mock
 
 from common import cfx, command_line, hardware, print_header, print_row
 
-from cfx_dist.config.recipes import load_settings, parse_overrides
-from cfx_dist.data.loaders import dali_installed
+from cfx_dist.config.base import parse_overrides
+from cfx_dist.config.recipes import load_settings
+from cfx_dist.data.loader import dali_installed
 from cfx_dist.distributed.cluster import ON_LOOPBACK, environment
 from cfx_dist.errors import UserError, first_line
-from cfx_dist.evaluation.summary import HEADLINES
-from cfx_dist.storage import Location
-from cfx_dist.training.hardware import describe_device, try_parts
-from cfx_dist.training.run import run_here
+from cfx_dist.evaluation.text import HEADLINES
+from cfx_dist.runs.diagnostics import describe_device, try_parts
+from cfx_dist.runs.train import run_here
+from cfx_dist.storage.location import Location
+from cfx_dist.training.dist import DistEnv
 from cfx_dist.training.tracking import read_history
-from cfx_dist.training.world import World
 
 ROOT = Path(__file__).parent.parent
 ONNX = ("onnx", "onnx_ir", "onnxscript", "onnxruntime")
@@ -38,13 +39,13 @@ def lacking(*libraries):
     return f"{', '.join(missing)} not installed" if missing else None
 
 
-def check(world):
+def check(env):
     with environment(ON_LOOPBACK):
-        return [(f"`cfx check`: {part.name}", part.status, part.detail) for part in try_parts(world, "auto", True)]
+        return [(f"`cfx check`: {part.name}", part.status, part.detail) for part in try_parts(env, "auto", True)]
 
 
-def tests(world):
-    if reason := lacking("pytest", "hypothesis") or (not world.on_gpu and "there is no GPU"):
+def tests(env):
+    if reason := lacking("pytest", "hypothesis") or (not env.on_gpu and "there is no GPU"):
         return [("GPU tests", "skipped", reason)]
     done = subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py"], cwd=ROOT, stdout=subprocess.PIPE)
     print(output := done.stdout.decode())
@@ -56,15 +57,15 @@ def train(recipe, **settings):
     if not lacking("ray", *ONNX):
         return cfx("train", recipe, *(f"{key}={value}" for key, value in settings.items()), stdout=None)
     began = time.perf_counter()
-    with mock.patch("cfx_dist.training.run.publish") if lacking(*ONNX) else contextlib.nullcontext():
+    with mock.patch("cfx_dist.runs.train.export_run") if lacking(*ONNX) else contextlib.nullcontext():
         run_here(load_settings(recipe, settings))
     return time.perf_counter() - began
 
 
-def full_size(world, options):
-    folder, where = Path(mkdtemp(prefix="run-", dir=options.out)), {"gpus_per_worker": int(world.on_gpu)}
+def full_size(env, options):
+    folder, where = Path(mkdtemp(prefix="run-", dir=options.out)), {"gpus_per_worker": int(env.on_gpu)}
     data, classifier, run = (folder / name for name in ("shards", "classifier", "joint"))
-    network = "resnet18" if find_spec("timm") and world.on_gpu else "cnn"
+    network = "resnet18" if find_spec("timm") and env.on_gpu else "cnn"
     cfx("pack", "phantom", data, "--size", options.size, "--count", options.images, "--codec", "jpg")
     train("classifier", data=data, out=classifier, network=network, **where)
     settings = {"data": data, "classifier": classifier, "out": run, "cache_gb": 0} | where
@@ -82,7 +83,7 @@ def full_size(world, options):
     ]
     if reason := lacking(*ONNX):
         return [*rows, ("Export and `cfx explain`", "skipped", reason)]
-    device = "cuda" if world.on_gpu else "cpu"
+    device = "cuda" if env.on_gpu else "cpu"
     seconds = cfx("explain", run, data, "--split", "train", "--device", device, "--out", folder / "explained")
     count = len((folder / "explained" / "results.csv").read_text().splitlines()) - 1
     return [*rows, (f"`cfx explain --device {device}`", "passed", f"{count:,} images in {seconds:.0f} s")]
@@ -109,15 +110,15 @@ def main():
     options = parser.parse_intermixed_args()
     options.out, options.tables = options.out.resolve(), []
     try:
-        world = World.single(0 if options.cpu else 1)
+        env = DistEnv.single(0 if options.cpu else 1)
     except UserError as error:
         sys.exit(f"{str(error).partition(' Set gpus_per_worker')[0]} To rehearse on the CPU: make gpu OPTIONS=--cpu")
     options.out.mkdir(parents=True, exist_ok=True)
 
     steps = {
-        "`cfx check`": lambda: check(world),
-        "GPU tests": lambda: tests(world),
-        "A full-size run": lambda: full_size(world, options),
+        "`cfx check`": lambda: check(env),
+        "GPU tests": lambda: tests(env),
+        "A full-size run": lambda: full_size(env, options),
         "Speed benchmark": lambda: speed(options),
     }
     rows = []
@@ -128,7 +129,7 @@ def main():
         except Exception as error:  # The later steps still tell something.
             rows.append((name, "failed", first_line(error)))
 
-    print(f"\nOn {describe_device(world)}, beside {hardware()}:\n")
+    print(f"\nOn {describe_device(env)}, beside {hardware()}:\n")
     print_header("Path", "Result", "Measured")
     for row in rows:
         print_row(*row)

@@ -14,10 +14,10 @@ from PIL import Image
 
 from cfx_dist import Explainer
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.data.pack import pack
-from cfx_dist.data.split import Split
+from cfx_dist.data.dataset import Split
 from cfx_dist.evaluation.metrics import newly_clipped
-from cfx_dist.inference.graph import on_images
+from cfx_dist.inference.torch_engine import on_images
+from cfx_dist.packing.pipeline import pack
 
 SHOWN = 7
 
@@ -37,8 +37,8 @@ def judge(data, out):
     """A function from images to 0 or 1."""
     if not (out / "scores.json").exists():
         train("classifier", out, data=data)
-    bench = claimed("joint", data=data, classifier=out, out=f"{out}-opened", cache_gb=0)
-    return lambda images: (on_images(bench.classifier, images, bench.world.device)[:, 0] > 0).astype(int)
+    ctx = claimed("joint", data=data, classifier=out, out=f"{out}-opened", cache_gb=0)
+    return lambda images: (on_images(ctx.classifier, images, ctx.env.device)[:, 0] > 0).astype(int)
 
 
 def main():
@@ -62,7 +62,7 @@ def main():
         cells.append(f"{newly_clipped(real, redrawn).mean():.2%}")
         for predict in judges.values():
             cells += [((predict(redrawn) == wanted) & result.reached[own]).mean(), (predict(real) != wanted).mean()]
-        print_row(explainer.outputs.side_name(0, wanted), own.sum(), *cells)
+        print_row(explainer.outputs.class_name(0, wanted), own.sum(), *cells)
         rows += [np.hstack(real[:SHOWN]), np.hstack(redrawn[:SHOWN])]
     Image.fromarray(np.vstack(rows).squeeze()).save(options.out / f"{options.run.name}.png")
 

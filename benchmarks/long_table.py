@@ -14,8 +14,8 @@ import numpy as np
 from common import command_line, quietly
 
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.data.layouts import CHEXPERT_FINDINGS
-from cfx_dist.data.pack import pack
+from cfx_dist.packing.pipeline import pack
+from cfx_dist.packing.sources.chest_xray import CHEXPERT_FINDINGS
 
 
 def make_table(file: Path, rows: int) -> None:

@@ -6,9 +6,11 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import torch
 from common import claimed, command_line, quietly
 
-from cfx_dist.training.run import measure, save_model, train
+from cfx_dist.runs.stages import store_model
+from cfx_dist.runs.train import train
 
 OUT_OF_TIME = "Out of time. The same command goes on from here."
 
@@ -28,13 +30,12 @@ def is_trained(out):
 
 
 def trained(recipe, out, **overrides):
-    """The workbench and the method of a run that is trained, or resumed, but neither scored nor exported."""
+    """The context and the method of a run that is trained, or resumed, but neither scored nor exported."""
     with quietly():
-        bench = claimed(recipe, out=out, **overrides)
-        method = train(bench)
-    if not is_trained(out):
-        save_model(method, bench.settings)
-    return bench, method
+        ctx = claimed(recipe, out=out, **overrides)
+        method = train(ctx)
+    store_model(method, ctx.settings, ctx.env)
+    return ctx, method
 
 
 class Runs:
@@ -51,7 +52,8 @@ class Runs:
         return self.work / name
 
     def quality(self, name):
-        return measure(*self.run(name), "test")
+        ctx, method = self.run(name)
+        return torch.no_grad()(method.evaluate)(ctx.test)
 
 
 class Pieces:

@@ -13,17 +13,15 @@ from common import claimed, hardware, print_header, print_row, quietly
 from papers_common import Pieces, Runs, study_options, trained
 
 from cfx_dist.evaluation.figures import chart
-from cfx_dist.evaluation.paper_figures import extremes
-from cfx_dist.evaluation.published import thesis_scores
 from cfx_dist.evaluation.scores import flip_scores
-from cfx_dist.evaluation.verdict import Circumstances, judge
-from cfx_dist.inference.pictures import rgb
-from cfx_dist.storage import Location
-from cfx_dist.training.examiner import Examiner
-from cfx_dist.training.exporting import open_generator
-from cfx_dist.training.stages import images_of
+from cfx_dist.evaluation.verdict import AdviceContext, decide_verdict
+from cfx_dist.inference.visualize import rgb
+from cfx_dist.papers.evaluation import extremes, thesis_scores
+from cfx_dist.runs.evaluate import Evaluator
+from cfx_dist.runs.export import open_generator
+from cfx_dist.storage.location import Location
+from cfx_dist.training.dist import DistEnv
 from cfx_dist.training.tracking import read_history
-from cfx_dist.training.world import World
 
 # Each row's recipe, its further settings, and the thesis' consistency R² on CheXpert.
 SYSTEMS = {
@@ -45,24 +43,24 @@ class Study(Runs):
     def __init__(self, options):
         super().__init__(options)
         self.common = {"data": options.data, "steps": options.steps}
-        self.examiner = cache(self._examiner)
+        self.evaluator = cache(self._evaluator)
 
     def train(self, name):
         frozen = {"autoencoder": self.folder("autoencoder")} if name == "latent-classifier" else {}
         return trained(f"thesis/{name}", self.work / name, **self.common, **frozen)
 
-    def _examiner(self, classifier):
+    def _evaluator(self, classifier):
         """One pair of twins for each classifier: those that a `joint` run would train."""
         values = {"data": self.options.data, "classifier": self.folder(classifier)}
-        bench = claimed("joint", **values, out=self.work / f"twins-of-{classifier}")
-        return Examiner(bench, bench.loader("test"))
+        ctx = claimed("joint", **values, out=self.work / f"twins-of-{classifier}")
+        return Evaluator.prepare(ctx, ctx.test, ctx.shared)
 
     def generator(self, name, classifier):
         recipe, own, _ = SYSTEMS[name]
         own = own | {"classifier": self.folder(classifier)}
         if name == "default":
             if self.options.default:
-                return open_generator(Location.of(self.options.default), World.single())
+                return open_generator(Location.of(self.options.default), DistEnv.single())
             return trained(recipe, self.work / name, data=self.options.data, **own)
         if name == "image-residual":
             own["autoencoder"] = self.folder("autoencoder")
@@ -73,26 +71,27 @@ class Study(Runs):
     def row(self, name):
         classifier = "latent-classifier" if name.startswith("latent") else "classifier"
         with quietly():
-            (bench, generator), examiner = self.generator(name, classifier), self.examiner(classifier)
-            evidence = examiner.evidence(generator, 0)
-        scores = flip_scores(evidence)
-        scores |= judge(scores, Circumstances(len(bench.loader("train").split)))
-        scores |= thesis_scores(generator, *(images_of(bench.loader(split)) for split in ("train", "test")))
-        scores["steps"] = read_history(Location.of(bench.settings.out))[-1]["step"]
-        scores["pictures"] = [rgb(each) for each in extremes(evidence.engine, evidence.images, evidence.output)]
+            (ctx, generator), evaluator = self.generator(name, classifier), self.evaluator(classifier)
+            results = evaluator.results(generator, 0)
+        scores = flip_scores(results)
+        scores |= decide_verdict(scores, AdviceContext(len(ctx.train.split)))
+        if name != "default":
+            scores |= thesis_scores(generator, ctx.train, ctx.test)
+        scores["steps"] = read_history(Location.of(ctx.settings.out))[-1]["step"]
+        scores["pictures"] = [rgb(each) for each in extremes(results.engine, results.images, results.result.output)]
         if name != "default":
             generator.keep_detail = True
-            evidence = examiner.evidence(generator, 0)
-            scores["keeping_detail"] = flip_scores(evidence)
+            results = evaluator.results(generator, 0)
+            scores["keeping_detail"] = flip_scores(results)
         if classifier == "latent-classifier":
             with quietly():
-                original = self.examiner("classifier").classifier
-            sides = [
-                evidence.side(evidence.engine.run(original, x))
-                for x in (evidence.images, evidence.result.counterfactuals)
+                original = self.evaluator("classifier").ctx.classifier
+            predicted = [
+                results.predicted_class(results.engine.run(original, x))
+                for x in (results.images, results.result.counterfactuals)
             ]
-            agree = sides[0] == evidence.source
-            scores["original"] = {"agrees": agree.mean(), "follows": (sides[1] == evidence.wanted)[agree].mean()}
+            agree = predicted[0] == results.source
+            scores["original"] = {"agrees": agree.mean(), "follows": (predicted[1] == results.wanted)[agree].mean()}
         return scores
 
 

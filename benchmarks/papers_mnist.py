@@ -12,13 +12,13 @@ import numpy as np
 from common import hardware, print_header, print_row, read_images, train
 from papers_common import Pieces, Runs, is_trained, study_options, trained, with_spread
 
-from cfx_dist.evaluation.published import slides_values
-from cfx_dist.inference.search import refine
-from cfx_dist.inference.searching import engine_for
-from cfx_dist.storage import Location
-from cfx_dist.training.exporting import open_generator
-from cfx_dist.training.stages import open_autoencoder
-from cfx_dist.training.world import World
+from cfx_dist.inference.strength_search import explain_batch
+from cfx_dist.inference.torch_engine import engine_for
+from cfx_dist.papers.autoencoder import open_autoencoder
+from cfx_dist.papers.evaluation import slides_values
+from cfx_dist.runs.export import open_generator
+from cfx_dist.storage.location import Location
+from cfx_dist.training.dist import DistEnv
 
 PIECE = 100  # images
 PUBLISHED = {  # gain, realism, actionability
@@ -52,15 +52,14 @@ class Table(Runs):
         elif not is_trained(run := self.work / f"search-{row}-{self.options.rounds}"):
             own = {"autoencoder": self.folder(row.partition("-")[0]), "search_rounds": self.options.rounds}
             trained("prototype-search", run, batch_size=PIECE, precision=self.options.precision, **inputs, **own)
-        bench, generator = open_generator(Location.of(run), World.single())
-        return engine_for(generator), open_autoencoder(self.folder("judge"), bench, "judge")
+        ctx, generator = open_generator(Location.of(run), DistEnv.single())
+        return engine_for(generator), open_autoencoder(Location.of(self.folder("judge")), ctx.task, "judge")
 
     def piece(self, row, start):
         (engine, judge), images = self.engine(row), self.images[start : start + PIECE]
         flip, began = np.full(len(images), np.nan, np.float32), time.monotonic()
-        first = engine.propose(images, flip, np.zeros(len(images), int))
         # The searches stand as published, without the strength search that the default method has.
-        result = refine(engine, images, flip, first, **({} if row == "default" else {"tries": 1}))
+        result = explain_batch(engine, images, flip, np.zeros(len(images), int), search=row == "default")
         seconds = time.monotonic() - began
         values = slides_values(engine, images, result, judge)
         return values | {

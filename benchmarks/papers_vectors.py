@@ -15,12 +15,10 @@ from joblib import Parallel, delayed
 from papers_common import OUT_OF_TIME, Pieces, is_trained, trained, with_spread
 
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.data import constructed
-from cfx_dist.data.pack import pack
 from cfx_dist.evaluation import latents
-from cfx_dist.evaluation.published import read, thesis_scores
-from cfx_dist.training.run import measure
-from cfx_dist.training.stages import images_of
+from cfx_dist.packing.pipeline import pack
+from cfx_dist.packing.sources import builtin
+from cfx_dist.papers.evaluation import thesis_scores, thesis_terms
 from cfx_dist.training.tracking import read_history
 
 SYSTEMS = {"autoencoder": "AE", "cae-plain": "CAE, plain", "cae": "CAE with consistency"}
@@ -55,18 +53,19 @@ def one_model(work, seed, system, epochs):
         trained("thesis/classifier", classifier, data=data, seed=seed)
     explains = {} if system == "autoencoder" else {"classifier": classifier}
     out = work / f"{seed}/{system}"
-    bench, method = trained(f"thesis/{system}", out, data=data, seed=seed, steps=epochs * EPOCH, **explains)
+    ctx, method = trained(f"thesis/{system}", out, data=data, seed=seed, steps=epochs * EPOCH, **explains)
     with torch.no_grad():
-        unseen = method.latent(torch.from_numpy(constructed.draw(1000, UNSEEN_SEED)[0]).to(bench.world.device))
-    found = {"unseen": unseen.cpu().numpy(), "epochs": read_history(bench.shared)[-1]["step"] / EPOCH}
+        encode = method.latent if explains else method.autoencoder.encode
+        unseen = encode(torch.from_numpy(builtin.draw(1000, UNSEEN_SEED)[0]).to(ctx.env.device))
+    found = {"unseen": unseen.cpu().numpy(), "epochs": read_history(ctx.shared)[-1]["step"] / EPOCH}
     if not explains:
-        return found | {"reconstruction_loss": measure(bench, method, "test")["reconstruction_mse"]}
-    train, test = bench.loader("train"), bench.loader("test")
-    seen = read(method, images_of(train))
+        return found | {"reconstruction_loss": method.evaluate(ctx.test)["reconstruction_mse"]}
+    train, test = ctx.train, ctx.test
+    seen = thesis_terms(method, train)
     importance = latents.importances([seen["condition"], seen["latent"]], train.split.labels)
     values = [*latents.disentanglement(importance), *latents.completeness(importance)]
     found |= {row[0]: value for row, value in zip(TABLES["B.2"], values, strict=True)}
-    return found | thesis_scores(method, images_of(train), images_of(test))
+    return found | thesis_scores(method, train, test)
 
 
 def one_dataset(pieces, work, seed, epochs):

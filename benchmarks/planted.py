@@ -7,26 +7,26 @@ them on a copy in which they are independent. `--case labels` teaches it both, a
 hides it inside a function that has no gradient. The features `stain` and `sticker` make the images colour.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from common import claimed, command_line, hardware, print_header, print_row, quietly, read_images, train
+from common import claimed, command_line, energy_inside, hardware, print_header, print_row, quietly, read_images, train
 from PIL import Image
 
-from cfx_dist.classifiers.forms import open_network
+from cfx_dist.classifiers.formats import open_network
+from cfx_dist.config.base import parse_overrides
 from cfx_dist.config.classifier import FROM_PYTHON, ClassifierSettings
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.config.recipes import parse_overrides
 from cfx_dist.data.manifest import SPLITS
-from cfx_dist.data.pack import pack
-from cfx_dist.data.phantom import draw
-from cfx_dist.evaluation.metrics import energy_inside
 from cfx_dist.evaluation.scores import flip_scores
-from cfx_dist.inference.pictures import difference_map, sheet
-from cfx_dist.storage import Location
-from cfx_dist.training.examiner import Examiner
-from cfx_dist.training.run import train as train_generator
+from cfx_dist.inference.visualize import difference_map, image_grid
+from cfx_dist.packing.pipeline import pack
+from cfx_dist.packing.sources.phantom import draw
+from cfx_dist.runs.evaluate import Evaluator
+from cfx_dist.runs.train import train as train_generator
+from cfx_dist.storage.location import Location
 
 PHANTOMS = {"train": 3000, "val": 300, "test": 300}
 WANDER = 0.015  # how far a feature strays from its place, as a share of the width
@@ -128,19 +128,19 @@ def main():
             settings = {"data": out / "shards", "classifier": FROM_PYTHON if function else classifier, "seed": seed}
             settings |= {"out": out / f"{name}-{options.case}-{seed}"} | parse_overrides(options.settings)
             with quietly():
-                bench = claimed("joint", function, **settings)
-                bench.shared = Location.of(out / f"{name}-twins")
-                generator = train_generator(bench)
-                evidence = Examiner(bench, bench.loader("test")).evidence(generator, used if both else 0)
-            scores, rows = flip_scores(evidence), [row_of[image.tobytes()] for image in evidence.images]
-            energy = [energy_inside(evidence.result.edits, regions[feature][rows]) for feature in (used, 1 - used)]
+                ctx = claimed("joint", function, **settings)
+                ctx = replace(ctx, shared=Location.of(out / f"{name}-twins"))
+                generator = train_generator(ctx)
+                results = Evaluator.prepare(ctx, ctx.test, ctx.shared).results(generator, used if both else 0)
+            scores, rows = flip_scores(results), [row_of[image.tobytes()] for image in results.images]
+            energy = [energy_inside(results.result.edits, regions[feature][rows]) for feature in (used, 1 - used)]
             print_row(names[used], names[1 - used], seed, scores["flip_rate"], scores["confirmed_flip_rate"], *energy)
             shown = (
-                evidence.images[:12],
-                evidence.result.counterfactuals[:12],
-                map(difference_map, evidence.result.edits[:12]),
+                results.images[:12],
+                results.result.counterfactuals[:12],
+                map(difference_map, results.result.edits[:12]),
             )
-            Image.fromarray(sheet(shown)).save(out / f"{names[used]}-{options.case}-{seed}.png")
+            Image.fromarray(image_grid(shown)).save(out / f"{names[used]}-{options.case}-{seed}.png")
 
 
 if __name__ == "__main__":

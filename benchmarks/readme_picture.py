@@ -11,8 +11,8 @@ from common import read_images
 from matplotlib.figure import Figure
 
 from cfx_dist import Explainer
-from cfx_dist.data.split import Split
-from cfx_dist.inference.pictures import difference_map, rgb
+from cfx_dist.data.dataset import Split
+from cfx_dist.inference.visualize import difference_map, rgb
 
 TITLES = {"honest": "Looks at\nthe lung", "cheat": "Reads the\ncorner tag"}
 

@@ -12,11 +12,12 @@ from pathlib import Path
 
 from common import command_line, hardware, print_header, print_row, train
 
-from cfx_dist.config.commands import SweepSettings
-from cfx_dist.config.recipes import load_settings, parse_overrides
-from cfx_dist.distributed.tune import tune
-from cfx_dist.storage import Location
-from cfx_dist.training.folders import stored_scores
+from cfx_dist.commands.tune import tune
+from cfx_dist.config.base import parse_overrides
+from cfx_dist.config.recipes import load_settings
+from cfx_dist.config.sweep import SweepSettings
+from cfx_dist.runs.directory import RunDir
+from cfx_dist.storage.location import Location
 
 SHOWN = ("confirmed_flip_rate", "flip_rate", "mean_edit")
 
@@ -48,7 +49,7 @@ def main():
     for seed in [own_seed, *options.seeds]:
         defaults = train(options.recipe, options.out / f"defaults-{seed}", **given | {"seed": seed})
         if seed == own_seed:
-            winner = stored_scores(Location.of(sweep / f"trials/{best:03}"))
+            winner = RunDir(Location.of(sweep / f"trials/{best:03}")).scores()
         else:
             winner = train(sweep / "best.yaml", options.out / f"trial-{best}-{seed}", seed=seed)
         for name, scores in (("defaults", defaults), (f"trial {best}", winner)):

@@ -10,9 +10,9 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 _HOMES = {
     "Explainer": "cfx_dist.inference.explainer",
     "UserError": "cfx_dist.errors",
-    "check": "cfx_dist.distributed.check",
-    "pack": "cfx_dist.distributed.pack",
-    "train": "cfx_dist.distributed.train",
+    "check": "cfx_dist.commands.check",
+    "pack": "cfx_dist.commands.pack",
+    "train": "cfx_dist.commands.train",
 }
 __all__ = list(_HOMES)
 

@@ -2,13 +2,13 @@
 
 import io
 import sys
-from typing import Annotated, Literal
+from typing import Annotated
 
 from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
-from cfx_dist.config.base import explain_flags
-from cfx_dist.config.commands import EvaluateSettings, ExplainSettings
+from cfx_dist.config.base import explain_flags, parse_overrides
+from cfx_dist.config.commands import EvaluateSettings, ExplainSettings, ExportSettings
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.errors import UserError, WorkerError
 from cfx_dist.shutdown import Terminated, on_sigterm
@@ -31,7 +31,7 @@ def demo(*, out: str = "cfx-demo") -> None:
     Args:
         out: The folder for the data, the runs and the reports.
     """
-    from cfx_dist.distributed.demo import demo
+    from cfx_dist.commands.demo import demo
 
     demo(out)
 
@@ -45,7 +45,7 @@ def pack(source: str, out: str, /, *, options: Annotated[PackSettings | None, Fl
             constructed.
         out: The folder or URI for the shards.
     """
-    from cfx_dist.distributed.pack import pack
+    from cfx_dist.commands.pack import pack
 
     pack(source, out, **(options or PackSettings()).model_dump())
 
@@ -57,8 +57,7 @@ def check(*settings: Overrides) -> None:
     With data= and classifier=, it also says how the classifier is read and how long a run will take. It takes the keys
     of `cfx train joint` or, with recipe=NAME, those of another recipe.
     """
-    from cfx_dist.config.recipes import parse_overrides
-    from cfx_dist.distributed.check import check
+    from cfx_dist.commands.check import check
 
     check(**parse_overrides(settings))
 
@@ -70,8 +69,7 @@ def train(recipe: str, /, *settings: Overrides) -> None:
     Args:
         recipe: A name from `cfx recipes`, or a YAML file.
     """
-    from cfx_dist.config.recipes import parse_overrides
-    from cfx_dist.distributed.train import train
+    from cfx_dist.commands.train import train
 
     train(recipe, **parse_overrides(settings))
 
@@ -87,7 +85,7 @@ def explain(model: str, /, *inputs: str, out: str, options: Annotated[ExplainSet
     """
     if not inputs:
         raise UserError("Name the images to explain: cfx explain MODEL.onnx INPUT --out DIR")
-    from cfx_dist.distributed.explain import explain
+    from cfx_dist.commands.explain import explain
 
     explain(model, inputs, out, options or ExplainSettings())
 
@@ -100,8 +98,7 @@ def tune(recipe: str, space: str, /, *settings: Overrides) -> None:
         recipe: A name from `cfx recipes`, or a YAML file.
         space: A YAML file, or loss-weights, latent-size or weights-and-latent.
     """
-    from cfx_dist.config.recipes import parse_overrides
-    from cfx_dist.distributed.tune import tune
+    from cfx_dist.commands.tune import tune
 
     tune(recipe, space, parse_overrides(settings))
 
@@ -117,35 +114,22 @@ def evaluate(
         others: More runs against the same classifier.
         out: The folder for the report. Default: RUN/evaluation.
     """
-    from cfx_dist.distributed.review import evaluate
+    from cfx_dist.commands.evaluate import evaluate
 
     evaluate([run, *others], out, options or EvaluateSettings())
 
 
 @app.command(sort_key=6)
-def export(
-    run: str,
-    out: str,
-    /,
-    *,
-    precision: Literal["fp32", "fp16"] = "fp32",
-    training_data: str | None = None,
-    classifier: str | None = None,
-    classifier_weights: str | None = None,
-) -> None:
+def export(run: str, out: str, /, *, options: Annotated[ExportSettings | None, Flags] = None) -> None:
     """Export a generator to ONNX again.
 
     Args:
         run: A generator's run.
         out: The .onnx file to write.
-        precision: Of the generator's layers. The classifier stays fp32.
-        training_data: Where the run's data is now, if it has moved.
-        classifier: The run's classifier, if it has moved or is code that the run holds no copy of.
-        classifier_weights: Its weights, if they have moved or `--classifier` names it in another place.
     """
-    from cfx_dist.distributed.review import export
+    from cfx_dist.commands.evaluate import export
 
-    export(run, out, precision, data=training_data, classifier=classifier, weights=classifier_weights)
+    export(run, out, options or ExportSettings())
 
 
 @app.command(sort_key=7)
@@ -155,7 +139,7 @@ def recipes(name: str | None = None, /) -> None:
     Args:
         name: A recipe.
     """
-    from cfx_dist.config.manual import describe_recipe, list_recipes
+    from cfx_dist.config.recipes import describe_recipe, list_recipes
 
     print(describe_recipe(name) if name else list_recipes())
 

@@ -1,4 +1,4 @@
-"""The one exception that a user is meant to see."""
+"""The exceptions that a user is meant to see, and help in wording them."""
 
 import difflib
 from collections.abc import Iterable
@@ -34,3 +34,8 @@ def first_line(error: Exception) -> str:
 
 class WorkerError(Exception):
     """A job's workers failed for a reason that is not the user's."""
+
+
+def require_version(found: int, newest: int, stored: object) -> None:
+    if found > newest:
+        raise UserError(f"{stored} was written by a newer cfx-dist. Upgrade cfx-dist to use it.")

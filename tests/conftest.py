@@ -10,7 +10,7 @@ from ray_support import cfx, cluster, two_nodes  # noqa: F401 (fixtures)
 from support import SMALL, TINY, bright_or_dark, net_source, run
 
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.data.pack import pack
+from cfx_dist.packing.pipeline import pack
 
 # No test may reach another host, or a cluster that the developer happens to have.
 os.environ.update(HF_HUB_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", RAY_USAGE_STATS_ENABLED="0")
@@ -21,6 +21,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+TRAINED_FIXTURES = {"generator_run", "finished", "digits", "vectors"}  # A test that needs one is marked `slow`.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -85,6 +87,10 @@ def pytest_collection_modifyitems(items):
     """Under `make test`, one process begins with all that starts Ray, and the other takes whole files meanwhile."""
     items.sort(key=lambda item: not starts_ray(item))
     for item in items:
+        if starts_ray(item):
+            item.add_marker(pytest.mark.ray)
+        if TRAINED_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
         item.add_marker(pytest.mark.xdist_group("ray" if starts_ray(item) else item.path.stem))
 
 

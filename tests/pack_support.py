@@ -11,7 +11,7 @@ from PIL import Image
 
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.manifest import SPLITS, Manifest
-from cfx_dist.data.pack import pack
+from cfx_dist.packing.pipeline import pack
 
 
 def packed(source, out, mapper=map, **options) -> Manifest:

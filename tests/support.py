@@ -1,9 +1,13 @@
 """Helpers for tests that train."""
 
+from pathlib import Path
+
 import numpy as np
 
 from cfx_dist.config.recipes import load_settings
 
+ROOT = Path(__file__).parent.parent
+V1 = ROOT / "tests/fixtures/v1"
 TINY = {
     "steps": 8,
     "batch_size": 16,
@@ -48,24 +52,24 @@ class Net(torch.nn.Module):
 
 def run(recipe, given=None, **overrides):
     """A whole run in this process. Returns its scores."""
-    from cfx_dist.training.run import run_here
+    from cfx_dist.runs.train import run_here
 
     return run_here(load_settings(recipe, overrides), given)
 
 
-def workbench(recipe, given=None, world=None, **overrides):
-    """The workbench of a run that has been checked and has claimed its folder."""
-    from cfx_dist.training.preflight import prepare
-    from cfx_dist.training.workbench import Workbench
-    from cfx_dist.training.world import World
+def run_context(recipe, given=None, env=None, **overrides):
+    """The context of a run that has been checked and has claimed its folder."""
+    from cfx_dist.runs.context import RunContext
+    from cfx_dist.runs.preflight import preflight
+    from cfx_dist.training.dist import DistEnv
 
-    return Workbench(prepare(load_settings(recipe, overrides), given), world or World.on_cpu(), given)
+    return RunContext.open(preflight(load_settings(recipe, overrides), given), env or DistEnv.on_cpu(), given)
 
 
 def images_of(shards, split="test"):
     """A packed split as one array."""
-    from cfx_dist.data.loaders import Loader
-    from cfx_dist.data.split import Split
-    from cfx_dist.training.world import World
+    from cfx_dist.data.dataset import Split
+    from cfx_dist.data.loader import Loader
+    from cfx_dist.training.dist import DistEnv
 
-    return Loader(Split.open(shards, split), World.on_cpu().device).first(10**6).images.numpy()
+    return Loader(Split.open(shards, split), DistEnv.on_cpu().device).first(10**6).images.numpy()

@@ -8,21 +8,21 @@ import numpy as np
 import pytest
 import torch
 from ray_support import assert_plain, settings
-from support import TINY, images_of, run, workbench
+from support import TINY, images_of, run, run_context
 
 import cfx_dist
 from cfx_dist import console
 from cfx_dist.classifiers.description import confusion_tables
-from cfx_dist.config.classifier import Outputs
-from cfx_dist.data.augment import to_float
+from cfx_dist.classifiers.outputs import Outputs
+from cfx_dist.data.dataset import Split
 from cfx_dist.data.manifest import Label, Manifest
-from cfx_dist.data.split import Split
+from cfx_dist.data.transforms import to_float
 from cfx_dist.errors import UserError
-from cfx_dist.storage import Location
-from cfx_dist.training import estimate as estimating
-from cfx_dist.training import hardware
-from cfx_dist.training.run import train
-from cfx_dist.training.world import World
+from cfx_dist.runs import diagnostics
+from cfx_dist.runs import estimate as estimating
+from cfx_dist.runs.train import train
+from cfx_dist.storage.location import Location
+from cfx_dist.training.dist import DistEnv
 
 PARTS = ["DALI's decoder", "Mixed precision", "Compilation", "All-reduce", "ONNX Runtime"]
 WITHOUT_LIBRARIES = """
@@ -36,7 +36,7 @@ sys.exit(main(["check"]))
 
 @pytest.fixture
 def no_parts(monkeypatch):
-    monkeypatch.setattr("cfx_dist.training.checking.try_parts", lambda *_: [])
+    monkeypatch.setattr("cfx_dist.commands.check.try_parts", lambda *_: [])
 
 
 @pytest.fixture
@@ -44,6 +44,7 @@ def joint(shards, classifier_run, tmp_path):
     return {"data": shards, "classifier": classifier_run, "out": tmp_path / "run"} | TINY
 
 
+@pytest.mark.slow
 def test_every_part_passes_here_and_nothing_is_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     parts = cfx_dist.check(precision="bf16").parts
@@ -51,6 +52,7 @@ def test_every_part_passes_here_and_nothing_is_written(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_what_is_not_installed_is_skipped_by_name_and_ray_is_not_needed(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -61,12 +63,12 @@ def test_what_is_not_installed_is_skipped_by_name_and_ray_is_not_needed(monkeypa
 
 
 def test_a_part_with_a_wrong_result_fails_the_command_after_the_others_were_tried(cfx, monkeypatch):
-    from cfx_dist.data.loaders.dali import DaliReader
+    from cfx_dist.data.dali import DaliReader
 
     read = DaliReader.read
     monkeypatch.setattr(DaliReader, "read", lambda *given: (images.flip(3) for images in read(*given)))
-    monkeypatch.setattr(hardware, "_compilation", lambda *_: 1 / 0)
-    monkeypatch.setattr(hardware, "_onnx_runtime", lambda *_: "stood in for")
+    monkeypatch.setattr(diagnostics, "_compilation", lambda *_: 1 / 0)
+    monkeypatch.setattr(diagnostics, "_onnx_runtime", lambda *_: "stood in for")
     status, output = cfx("check")
     assert status == 2 and "Failed: DALI's decoder, Compilation." in output
     assert "grey levels from Pillow's" in output and "All-reduce       passed" in output
@@ -80,7 +82,7 @@ def test_two_workers_of_a_cluster_try_the_link_between_them(cluster, cfx):
 
 
 def test_with_data_it_describes_the_classifier_and_estimates_a_run(no_parts, cfx, joint, shards, tmp_path):
-    reference = workbench("joint", **joint | {"out": tmp_path / "reference"}).classifier
+    reference = run_context("joint", **joint | {"out": tmp_path / "reference"}).classifier
     predicted = (reference(to_float(torch.from_numpy(images_of(shards, "val")))) > 0)[:, 0].numpy()
     truth = Split.open(shards, "val").labels[:, 0] == 1
     before = Location.of(tmp_path).stats()
@@ -124,7 +126,7 @@ def test_predictions_are_matched_with_labels_by_the_names_of_their_classes(kind,
 
 def test_the_estimate_counts_the_steps_that_remain_and_times_those_with_the_classifier_apart(joint, monkeypatch):
     """On a clock that moves by one for each update, and by ten more for each backward pass of the classifier."""
-    ticks, update = itertools.count(), estimating.Updater.update
+    ticks, update = itertools.count(), estimating.TrainStep.update
     clock = [0.0]
 
     def spend(seconds):
@@ -135,20 +137,21 @@ def test_the_estimate_counts_the_steps_that_remain_and_times_those_with_the_clas
             scores.register_hook(lambda _: spend(10))
 
     monkeypatch.setattr(estimating.time, "perf_counter", lambda: clock[0] + 1e-9 * next(ticks))
-    monkeypatch.setattr(estimating.Updater, "update", lambda *given: (spend(1), update(*given))[1])
-    bench = workbench("joint", **joint | {"steps": 10})
-    bench.classifier.network.module.register_forward_hook(watch)
-    assert estimating.estimate(bench).seconds["training"] == pytest.approx(4 * 1 + 6 * 11)
-    train(bench, until=0.7)
-    seconds = estimating.estimate(bench).seconds
+    monkeypatch.setattr(estimating.TrainStep, "update", lambda *given: (spend(1), update(*given))[1])
+    ctx = run_context("joint", **joint | {"steps": 10})
+    ctx.classifier.network.module.register_forward_hook(watch)
+    assert estimating.estimate(ctx).seconds["training"] == pytest.approx(4 * 1 + 6 * 11)
+    train(ctx, until=0.7)
+    seconds = estimating.estimate(ctx).seconds
     assert seconds["training"] == pytest.approx(3 * 11) and "predictions" not in seconds
 
 
+@pytest.mark.slow
 def test_a_run_says_its_time_before_its_first_step_and_the_timing_changes_no_weight(joint, tmp_path):
     lines = []
     with console.redirected(lambda event: lines.append(event.text)):
         run("joint", **joint, test_images=8, report_images=False)
     assert next(n for n, line in enumerate(lines) if "Expected time" in line) < lines.index("Training joint")
-    untimed = train(workbench("joint", world=World.on_cpu(), **joint | {"out": tmp_path / "untimed"}))
-    timed = train(workbench("joint", **joint, test_images=8, report_images=False))
+    untimed = train(run_context("joint", env=DistEnv.on_cpu(), **joint | {"out": tmp_path / "untimed"}))
+    timed = train(run_context("joint", **joint, test_images=8, report_images=False))
     assert all(value.equal(timed.state_dict()[name]) for name, value in untimed.state_dict().items())

@@ -2,19 +2,17 @@
 
 import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from pack_support import contents, flat, packed, put, saved
-from support import SMALL, bright_or_dark, net_source, run, workbench
+from support import SMALL, V1, bright_or_dark, net_source, run, run_context
 
 from cfx_dist import Explainer
 from cfx_dist.errors import UserError
 
-V1 = Path(__file__).parent / "fixtures" / "v1"
 FUNCTIONS = """
 def first(x):
     return 30 * x.mean((1, 2, 3)) - 11.7
@@ -106,7 +104,7 @@ def test_a_changed_constant_in_a_module_is_another_classifier(small, tmp_path):
     def claim(folder, shift):
         classifier = {"path": f"{put(tmp_path / folder, {'net.py': net_source(shift)})}/net.py:Net"}
         classifier["weights"] = str(small / "weights.pt")
-        workbench("joint", data=small / "shards", classifier=classifier, out=tmp_path / "run", **SMALL)
+        run_context("joint", data=small / "shards", classifier=classifier, out=tmp_path / "run", **SMALL)
 
     claim("first", 0)
     claim("moved", 0)
@@ -125,7 +123,7 @@ def test_the_runs_weights_are_not_loaded_over_another_model(cfx, small, tmp_path
 def test_weights_are_refused_for_a_file_that_has_its_own(small, tmp_path):
     classifier = {"path": str(V1 / "classifier"), "weights": str(small / "weights.pt")}
     with pytest.raises(UserError, match="holds its own weights"):
-        workbench("joint", data=V1 / "shards", classifier=classifier, out=tmp_path / "run")
+        run_context("joint", data=V1 / "shards", classifier=classifier, out=tmp_path / "run")
 
 
 def test_other_data_is_not_taken_for_a_runs_own(cfx, small, tmp_path):
@@ -155,7 +153,7 @@ def test_pictures_that_were_deleted_are_drawn_again(explain, small, tmp_path):
 
 @pytest.mark.parametrize("mend", ["replace", "remove"])
 def test_work_is_kept_when_a_damaged_image_is_mended(explain, tmp_path, monkeypatch, mend):
-    monkeypatch.setattr("cfx_dist.inference.sources.FILES_PER_CHUNK", 2)
+    monkeypatch.setattr("cfx_dist.inference.inputs.FILES_PER_CHUNK", 2)
     bitmaps(tmp_path / "in", 60, 70, 80)[2].write_bytes(b"BM")
     assert "Replace or remove it" in explain(tmp_path / "in")[1]
     bitmaps(tmp_path / "in", 60, 70, 80) if mend == "replace" else (tmp_path / "in/2.bmp").unlink()
@@ -176,5 +174,5 @@ def test_results_that_a_spreadsheet_saved_are_kept_beside_the_real_ones(explain,
 
 def test_a_searchs_time_limit_may_change_on_a_resume(tmp_path):
     given = {"data": V1 / "shards", "classifier": V1 / "classifier", "out": tmp_path}
-    workbench("prototype-search", search_seconds=5, **given)
-    assert workbench("prototype-search", search_seconds=9, **given).settings.search_seconds == 9
+    run_context("prototype-search", search_seconds=5, **given)
+    assert run_context("prototype-search", search_seconds=9, **given).settings.search_seconds == 9

@@ -6,13 +6,13 @@ import pytest
 import torch
 from onnx import helper, numpy_helper
 from pack_support import flat, packed, put
-from support import SMALL, bright_or_dark, net_source, run, workbench
+from support import SMALL, bright_or_dark, net_source, run, run_context
 from torch import nn
 
 from cfx_dist import Explainer
 from cfx_dist.config.classifier import FROM_PYTHON
-from cfx_dist.data.augment import to_float
-from cfx_dist.data.split import Split
+from cfx_dist.data.dataset import Split
+from cfx_dist.data.transforms import to_float
 from cfx_dist.errors import UserError
 
 X, Y = bright_or_dark(200)
@@ -39,7 +39,7 @@ def opened(tmp_path):
     """The checked classifier of a new run on the arrays `x` and `y`, or on `data`."""
     runs = iter(range(9))
 
-    def open_run(model, x=X, y=Y, data=None, start=workbench, **settings):
+    def open_run(model, x=X, y=Y, data=None, start=run_context, **settings):
         if data is None and not (data := tmp_path / "shards").exists():
             np.savez(tmp_path / "data.npz", x=x, **{} if y is None else {"y": y})
             packed(tmp_path / "data.npz", data, size=None)
@@ -77,7 +77,7 @@ def nearest(centres):
     return lambda x: -3000 * (x.mean((1, 2, 3))[:, None] - torch.tensor(centres) / 255).square()
 
 
-def graded(count):
+def calibration(count):
     y = np.arange(20 * count) % count
     return {"x": np.uint8(np.random.default_rng(0).integers(0, 21, (len(y), 8, 8)) + 20 * y[:, None, None]), "y": y}
 
@@ -86,7 +86,7 @@ def graded(count):
 def test_outputs_in_another_order_than_the_classes_are_refused_with_their_names(opened, order):
     model = nearest([10 + 20 * int(name) for name in order])
     with pytest.raises(UserError, match=rf"classifier\.names={','.join(order)}\."):
-        opened(model, **graded(len(order)))
+        opened(model, **calibration(len(order)))
     assert opened(model, names=order).outputs.names == order
 
 
@@ -163,7 +163,7 @@ def test_the_probabilities_behind_a_zipmap_are_read_and_a_class_number_is_not(op
 def test_a_function_that_returns_class_numbers_is_refused(small, tmp_path):
     put(tmp_path, {"numbers.py": "def predict(x):\n    return 2 * (x.mean((1, 2, 3)) > 0.39)"})
     with pytest.raises(UserError, match="class numbers"):
-        workbench("joint", data=small / "shards", classifier=f"{tmp_path}/numbers.py:predict", out=tmp_path / "run")
+        run_context("joint", data=small / "shards", classifier=f"{tmp_path}/numbers.py:predict", out=tmp_path / "run")
 
 
 def test_the_scores_are_found_among_several_results(opened, onnx_file):
@@ -213,6 +213,7 @@ TOKENS = "flat = Reshape(x, dims) all = Concat<axis=2>(token, flat) means = Redu
 
 
 @pytest.mark.parametrize("batch", [2, 0], ids=["fixed batch", "squeezed batch"])
+@pytest.mark.slow
 def test_the_exported_file_takes_any_number_of_images(opened, onnx_file, tmp_path, batch):
     if batch:
         weights = {"dims": [batch, 3, 256], "token": np.zeros((batch, 3, 1)), "w": [[10 * 257 / 256]] * 3, "b": [-11.7]}

@@ -7,17 +7,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
-from support import TINY, run, workbench
+from support import TINY, run, run_context
 from torch import nn
 from torch.jit._trace import trace
 
 from cfx_dist import Explainer
-from cfx_dist.classifiers.classifier import one_against_rest
+from cfx_dist.classifiers.frozen import one_against_rest
 from cfx_dist.config.classifier import FROM_PYTHON
-from cfx_dist.data.augment import to_float
+from cfx_dist.data.transforms import to_float
 from cfx_dist.errors import UserError
-from cfx_dist.nets.classifiers import build_network
-from cfx_dist.training.run import train
+from cfx_dist.nets.backbones import build_network
+from cfx_dist.runs.train import train
 
 SOURCE = """
 import torch
@@ -52,10 +52,10 @@ class Wrapped(nn.Module):
 @pytest.fixture(scope="module")
 def reference(shards, classifier_run, tmp_path_factory):
     """The classifier as a plain module, test images, and its log-odds for them."""
-    bench = workbench("joint", data=shards, classifier=classifier_run, out=tmp_path_factory.mktemp("reference"))
+    ctx = run_context("joint", data=shards, classifier=classifier_run, out=tmp_path_factory.mktemp("reference"))
     network = build_network("cnn", (32, 32, 1), 1).eval()
-    network.load_state_dict(bench.classifier.network.module.state_dict())
-    images = bench.loader("test").first(9).images
+    network.load_state_dict(ctx.classifier.network.module.state_dict())
+    images = ctx.test.first(9).images
     return network, images, network(to_float(images)).detach()
 
 
@@ -64,7 +64,7 @@ def open_run(shards, tmp_path):
     def opened(model, name="run", **settings):
         given = model if callable(model) else None
         classifier = {"path": FROM_PYTHON if given else str(model), **settings}
-        return workbench("joint", given, data=shards, out=tmp_path / name, classifier=classifier, **TINY)
+        return run_context("joint", given, data=shards, out=tmp_path / name, classifier=classifier, **TINY)
 
     return opened
 
@@ -132,18 +132,19 @@ WITHOUT_GRADIENT = ["onnx that cannot be converted", "function"]
 def test_every_form_gives_the_same_answers_and_trains(form, reference, open_run, tmp_path):
     network, images, expected = reference
     model, settings = save_as(form, network, tmp_path)
-    bench = open_run(model, **settings)
-    torch.testing.assert_close(bench.classifier(to_float(images)), expected, atol=2e-3, rtol=1e-3)
-    assert bench.classifier.outputs.names == ["effusion"]
-    method = train(bench)
-    assert (bench.classifier.student is not None) == (form in WITHOUT_GRADIENT)
-    method(method.prepare(bench.loader("train").first(8)), ("consistency",))["consistency"].backward()
+    ctx = open_run(model, **settings)
+    torch.testing.assert_close(ctx.classifier(to_float(images)), expected, atol=2e-3, rtol=1e-3)
+    assert ctx.classifier.outputs.names == ["effusion"]
+    method = train(ctx)
+    assert (method.classifier.student is not None) == (form in WITHOUT_GRADIENT)
+    method(method.prepare(ctx.train.first(8)), ("consistency",))["consistency"].backward()
     assert method.residual.head.weight.grad.any()
 
 
 @pytest.mark.parametrize(
     "form", ["pt2 for one image", "torchscript", "normalised colour", "onnx that cannot be converted", "function"]
 )
+@pytest.mark.slow
 def test_the_exported_file_gives_the_real_classifiers_answers(form, reference, shards, tmp_path):
     network, images, expected = reference
     model, settings = save_as(form, network, tmp_path)
@@ -165,16 +166,16 @@ def test_the_exported_file_gives_the_real_classifiers_answers(form, reference, s
 def test_a_timm_model_brings_its_preprocessing_and_takes_fine_tuned_weights(shards, tmp_path):
     import timm
 
-    from cfx_dist.classifiers.loading import load_classifier
+    from cfx_dist.classifiers.factory import load_classifier
     from cfx_dist.config.classifier import ClassifierSettings
 
     model = timm.create_model("test_resnet", num_classes=2).eval()
     model.get_classifier().bias.data.fill_(-3)
     save_file(model.state_dict(), tmp_path / "w.safetensors")
-    train_loader = workbench("classifier", data=shards, out=tmp_path / "run").loader("train")
+    train_loader = run_context("classifier", data=shards, out=tmp_path / "run").train
     sample = train_loader.first(4)
     settings = ClassifierSettings(path="timm/test_resnet", weights=str(tmp_path / "w.safetensors"))
-    classifier = load_classifier(settings, train_loader.split.manifest, sample)
+    classifier = load_classifier(settings, train_loader)
     card, x = model.pretrained_cfg, to_float(sample.images)
     large = nn.functional.interpolate(x, card["input_size"][1:], mode="bilinear").expand(-1, 3, -1, -1)
     logits = model((large - torch.tensor(card["mean"]).view(3, 1, 1)) / torch.tensor(card["std"]).view(3, 1, 1))

@@ -15,6 +15,8 @@ from PIL import Image
 from ray_support import BIN, Command, assert_plain, settings, until
 from safetensors.torch import load_file
 
+from cfx_dist.distributed.ray_train import on_workers
+
 
 def last_step(run):
     return max((int(file.stem[5:]) for file in run.glob("checkpoints/step-*")), default=0)
@@ -46,16 +48,15 @@ def test_killing_a_worker_and_then_the_driver_changes_no_weight(cluster, cfx, sh
 
 def test_an_error_in_a_worker_is_shown_as_it_is_and_not_tried_again(cluster, tmp_path):
     from cfx_dist.distributed.cluster import connected
-    from cfx_dist.distributed.resources import Demand
-    from cfx_dist.distributed.workers import on_checked_workers
+    from cfx_dist.distributed.resources import WorkerSpec
 
-    def fail(world):
+    def fail(env):
         with (tmp_path / "attempts").open("a") as attempts:
             attempts.write("x")
         raise IndexError("of our own")
 
     with connected(), pytest.raises(Exception, match="IndexError: of our own"):
-        on_checked_workers(fail, Demand(1, 1, 0), lambda: None, max_failures=3)
+        on_workers(fail, WorkerSpec(1, 1, 0), None, max_failures=3)
     assert (tmp_path / "attempts").read_text() == "x"
 
 

@@ -13,8 +13,8 @@ from support import TINY
 from cfx_dist import Explainer
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.manifest import Manifest
-from cfx_dist.data.pack import pack
-from cfx_dist.storage import Location
+from cfx_dist.packing.pipeline import pack
+from cfx_dist.storage.location import Location
 
 
 @pytest.fixture

@@ -12,18 +12,16 @@ import numpy as np
 import pytest
 from pack_support import packed
 from safetensors.torch import load_file
-from support import SMALL, bright_or_dark, run
+from support import SMALL, V1, bright_or_dark, run
 
 from cfx_dist.cli import main
-from cfx_dist.config.commands import SweepSettings
 from cfx_dist.config.recipes import load_settings
-from cfx_dist.config.spaces import load_space
-from cfx_dist.distributed.searcher import SweepSearcher
+from cfx_dist.config.sweep import SweepSettings, load_space
+from cfx_dist.distributed.ray_tune import SweepSearcher
 from cfx_dist.errors import UserError
-from cfx_dist.inference import export
-from cfx_dist.training.trials import Sweep
+from cfx_dist.inference import onnx_export
+from cfx_dist.runs.sweep import Sweep
 
-V1 = Path(__file__).parent / "fixtures" / "v1"
 DAMAGES = ["flipped bit", "zeros", "truncation"]
 FILES = [
     *("shards/test-00000.tar", "shards/train-00000.tar", "shards/test-00000.idx", "shards/test.parquet"),
@@ -94,7 +92,7 @@ def project(tmp_path_factory):
 
     Slow steps that follow from their arguments alone are remembered.
     """
-    folder, traced, real_trace = tmp_path_factory.mktemp("project"), {}, export._trace
+    folder, traced, real_trace = tmp_path_factory.mktemp("project"), {}, onnx_export._trace
 
     def trace(module, *arguments):
         key = b"".join(value.numpy().tobytes() for value in module.state_dict().values())
@@ -102,11 +100,11 @@ def project(tmp_path_factory):
         return copy.deepcopy(traced[key])
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(export, "_trace", trace)
-        patch.setattr("cfx_dist.training.run.estimate", lambda bench: "")
+        patch.setattr(onnx_export, "_trace", trace)
+        patch.setattr("cfx_dist.runs.train.estimate", lambda ctx: "")
         patch.setattr("cfx_dist.evaluation.figures.training_curves", lambda history: [(str(len(history)), b"")])
         patch.setattr("cfx_dist.evaluation.figures.target_against_achieved", lambda *values: np.stack(values).tobytes())
-        patch.setattr("cfx_dist.evaluation.paper_figures.latent_plane", lambda evidence: None)
+        patch.setattr("cfx_dist.papers.evaluation.latent_plane", lambda results: None)
         patch.chdir(folder)
         np.savez("data.npz", **dict(zip("xy", bright_or_dark(40, channels=1), strict=True)))
         for command in WRITERS.values():

@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -14,13 +15,13 @@ from ray.autoscaler._private import util
 from ray.autoscaler._private.kuberay import node_provider
 from ray.runtime_env import RuntimeEnv
 from ray_support import BIN, Command, Recorder, free_port, until
+from support import ROOT
 
-from cfx_dist.config.recipes import load_settings, parse_overrides
+from cfx_dist.config.base import parse_overrides
+from cfx_dist.config.recipes import load_settings
 from cfx_dist.distributed import resources
-from cfx_dist.distributed.resources import Demand, autoscaled, plan
+from cfx_dist.distributed.resources import WorkerSpec, autoscaled, plan
 from cfx_dist.errors import UserError
-
-ROOT = Path(__file__).parent.parent
 
 
 def read(name):
@@ -33,7 +34,7 @@ def test_the_vm_launcher_file_is_valid_and_its_unstarted_gpus_count(tmp_path, mo
     assert "--gpus all" in config["docker"]["worker_run_options"]
     (tmp_path / "ray_bootstrap_config.yaml").write_text(yaml.safe_dump(config))  # as the launcher leaves it
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert plan(8, None, None, autoscaled()) == Demand(8, 8, 1)
+    assert plan(8, None, None, autoscaled()) == WorkerSpec(8, 8, 1)
     with pytest.raises(UserError, match="at most 8 GPUs"):
         plan(9, None, None, autoscaled())
 
@@ -52,7 +53,7 @@ def test_the_rayjob_is_read_by_rays_autoscaler_and_has_room_for_its_command(tmp_
     monkeypatch.setattr(resources, "POD_NAMESPACE", tmp_path / "namespace")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_CLUSTER_NAME", "a")
-    assert plan(settings.workers, None, None, autoscaled()) == Demand(4, 7, 1)
+    assert plan(settings.workers, None, None, autoscaled()) == WorkerSpec(4, 7, 1)
 
 
 def test_the_image_has_this_ray_and_copies_files_that_exist():
@@ -64,8 +65,14 @@ def test_the_image_has_this_ray_and_copies_files_that_exist():
     assert "cfx_dist" in copied and all((ROOT / name).exists() for name in copied)
 
 
-def test_ray_accepts_the_runtime_environment():
-    assert RuntimeEnv(**read("runtime-env.yaml")).has_pip()
+def test_the_runtime_environment_installs_this_checkout_and_uploads_all_that_its_build_needs():
+    environment, project = RuntimeEnv(**read("runtime-env.yaml")), tomllib.loads((ROOT / "pyproject.toml").read_text())
+    (requirement,) = environment.pip_config()["packages"]
+    assert requirement == project["project"]["name"] + " @ file://${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}"
+    wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
+    needed = {"pyproject.toml", project["project"]["readme"], *wheel["packages"], *wheel["force-include"]}
+    excluded = {pattern.removeprefix("/") for pattern in environment["excludes"] if pattern.startswith("/")}
+    assert len(excluded) == len(environment["excludes"]) and not needed & excluded  # `data` would match at any depth
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads other processes' sockets")

@@ -5,21 +5,20 @@ import numpy as np
 import pytest
 import torch
 from playwright.sync_api import sync_playwright
-from scipy.stats import binomtest
-from sklearn.metrics import r2_score
 from torch import nn
 
 from cfx_dist.cli import main
 from cfx_dist.evaluation import metrics
-from cfx_dist.evaluation.evidence import Evidence
+from cfx_dist.evaluation.results import EvalResults, SampleSizes
 from cfx_dist.evaluation.scores import flip_scores
-from cfx_dist.evaluation.summary import comparison_table, describe
-from cfx_dist.evaluation.verdict import Circumstances, judge
-from cfx_dist.inference.graph import TorchEngine
-from cfx_dist.storage import Location
-from cfx_dist.training.examiner import Examiner
-from cfx_dist.training.exporting import open_generator
-from cfx_dist.training.world import World
+from cfx_dist.evaluation.text import comparison_table, describe
+from cfx_dist.evaluation.verdict import AdviceContext, decide_verdict
+from cfx_dist.inference.torch_engine import TorchEngine
+from cfx_dist.papers.evaluation import ReportWithPapers
+from cfx_dist.runs.evaluate import Evaluator, choose_images
+from cfx_dist.runs.export import open_generator
+from cfx_dist.storage.location import Location
+from cfx_dist.training.dist import DistEnv
 
 HOSTILE = "</script><img src=x onerror=document.title='run'>"
 
@@ -31,12 +30,10 @@ def evaluation(generator_run, tmp_path_factory):
     return out
 
 
-def test_metrics_match_independent_implementations():
-    interval = binomtest(37, 50).proportion_ci(method="wilson")
-    expected = {"rate": 0.74, "low": interval.low, "high": interval.high}
-    assert metrics.share(np.arange(50) < 37) == pytest.approx(expected, abs=1e-6)
-    wanted, achieved = np.random.default_rng(0).random((2, 40))
-    assert metrics.r_squared(wanted, achieved) == pytest.approx(r2_score(wanted, achieved))
+def test_metrics_match_known_answers():
+    expected = {"rate": 0.74, "low": 0.6045, "high": 0.8413}
+    assert metrics.wilson_interval(np.arange(50) < 37) == pytest.approx(expected, abs=1e-4)
+    assert metrics.r_squared(np.array([0.0, 1, 2]), np.array([0.0, 1, 3])) == pytest.approx(0.5)
 
 
 def test_cout_is_high_when_few_pixels_carry_the_change():
@@ -52,17 +49,11 @@ def test_kernel_distance_is_near_zero_only_for_alike_sets():
     assert metrics.kernel_distance(first, second + 1) > 1
 
 
-def test_energy_counts_the_widened_region():
-    edits, regions = np.zeros((1, 40, 40, 1)), np.zeros((1, 40, 40), bool)
-    regions[0, 10, 10], edits[0, 12, 10], edits[0, 13, 10] = True, 2, 1
-    assert metrics.energy_inside(edits, regions) == pytest.approx(0.8)
-
-
 def verdict_of(flips=1.0, confirmed=0.9, edit=0.05, images=100, agreement=0.95, training=5000):
     direction = {"from": "sick", "images": images, "twin_agreement": {"a": 0.99, "b": agreement}}
     scores = {"flip_rate": flips, "confirmed_flip_rate": confirmed, "mean_edit": edit, "distance_to_real": 0.2}
     settings = {"follow_weight": 3, "consistency_weight": 1, "gate_weight": 0.2, "steps": 1000, "twin_steps": 600}
-    return judge(scores | {"images": 200, "directions": [direction]}, Circumstances(training, settings))
+    return decide_verdict(scores | {"images": 200, "directions": [direction]}, AdviceContext(training, settings))
 
 
 @pytest.mark.parametrize(
@@ -89,18 +80,21 @@ def test_a_twin_that_always_says_yes_confirms_nothing(generator_run):
         def forward(self, x):
             return torch.ones(len(x), 1)
 
-    bench, generator = open_generator(Location.of(generator_run), World.on_cpu())
-    evidence = Evidence(TorchEngine(generator), {"yes": Yes()}, Examiner(bench, bench.loader("test")).images, 0)
-    scores = flip_scores(evidence)
-    assert not evidence.confirmed.any()
+    ctx, generator = open_generator(Location.of(generator_run), DistEnv.on_cpu())
+    results = EvalResults(
+        TorchEngine(generator), {"yes": Yes()}, choose_images(ctx.classifier, ctx.test, 100), 0, SampleSizes()
+    )
+    scores = flip_scores(results)
+    assert not results.confirmed.any()
     assert scores["confirmed_flip_rate"] == 0
     assert [direction["twin_agreement"]["yes"] for direction in scores["directions"]] == [0, 1]
 
 
 def test_a_direction_without_images_does_not_count_as_the_worse(generator_run):
-    bench, generator = open_generator(Location.of(generator_run), World.on_cpu())
-    engine, images = TorchEngine(generator), Examiner(bench, bench.loader("test")).images
-    scores = flip_scores(Evidence(engine, {"same": generator.classifier}, images[engine.judge(images)[:, 0] > 0], 0))
+    ctx, generator = open_generator(Location.of(generator_run), DistEnv.on_cpu())
+    engine, images = TorchEngine(generator), choose_images(ctx.classifier, ctx.test, 100)
+    positive = images[engine.predict_log_odds(images)[:, 0] > 0]
+    scores = flip_scores(EvalResults(engine, {"same": generator.classifier}, positive, 0, SampleSizes()))
     assert scores["directions"][0]["images"] == 0
     assert scores["confirmed_flip_rate"] == scores["flip_rate"] > 0.5
 
@@ -145,13 +139,12 @@ def test_a_report_names_no_path_and_can_leave_out_every_image(evaluation, genera
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 @pytest.mark.parametrize("width", [1200, 375])
 def test_the_report_works_offline_in_a_browser_and_keeps_names_as_text(generator_run, tmp_path, width):
-    from cfx_dist.evaluation.report import Report
-
-    bench, generator = open_generator(Location.of(generator_run), World.on_cpu())
+    ctx, generator = open_generator(Location.of(generator_run), DistEnv.on_cpu())
     generator.classifier.outputs.sides = ["no", HOSTILE]
-    examiner = Examiner(bench, bench.loader("test"))
-    report = Report(bench.settings)
-    report.write(Location.of(tmp_path / "r.html"), examiner.scores(generator, bench.settings, report.add), [])
+    evaluator = Evaluator.prepare(ctx, ctx.test, ctx.shared)
+    report = ReportWithPapers(ctx.settings)
+    scores = evaluator.scores(generator, ctx.settings, report.add)
+    (tmp_path / "r.html").write_text(report.render({"": scores}, []), encoding="utf-8")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page, requests, errors = browser.new_page(viewport={"width": width, "height": 800}, offline=True), [], []

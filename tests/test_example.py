@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from cfx_dist import Explainer
-from cfx_dist.data.loaders import Loader
-from cfx_dist.data.split import Split
+from cfx_dist.data.dataset import Split
+from cfx_dist.data.loader import Loader
 
 EXAMPLE = Path(__file__).parent.parent / "export/batch_inference.py"
 ALONE = """

@@ -9,7 +9,7 @@ from support import images_of
 
 from cfx_dist import Explainer
 from cfx_dist.cli import main
-from cfx_dist.inference import sources
+from cfx_dist.inference import inputs
 
 NAMES = ["a/x.png", "b/x.png", "b/x.BMP", "=cmd(), é.1.png", "z.png"]
 
@@ -36,7 +36,7 @@ def results(out):
         return list(csv.DictReader(stream))
 
 
-def check_answers(rows, out, generator_run):
+def check_predictions(rows, out, generator_run):
     answers = Explainer(generator_run).predict([np.asarray(Image.open(out / row["picture"])) for row in rows])
     assert [float(row["after"]) for row in rows] == pytest.approx(answers[:, 0], abs=1e-4)
     assert all((row["status"] == "reached") == row["picture"].startswith("counterfactuals/") for row in rows)
@@ -47,7 +47,7 @@ def test_each_image_gets_a_row_and_a_picture_that_the_row_describes(explain, fol
     rows = results(tmp_path / "out")
     assert [row["image"] for row in rows] == ["'=cmd(), é.1.png", "a/x.png", "b/x.BMP", "b/x.png", "z.png"]
     assert len({row["picture"] for row in rows}) == len(list((tmp_path / "out" / "differences").rglob("*.png"))) == 5
-    check_answers(rows, tmp_path / "out", generator_run)
+    check_predictions(rows, tmp_path / "out", generator_run)
 
 
 def test_packed_data_gives_what_the_explainer_gives(explain, shards, generator_run, tmp_path):
@@ -61,7 +61,7 @@ def test_full_resolution_reports_the_answer_for_the_large_picture(explain, folde
     assert explain(folder, "--full-resolution", "--target", "0.4") == 0
     rows = results(tmp_path / "out")
     assert {Image.open(tmp_path / "out" / row["picture"]).size for row in rows} == {(64, 96)}
-    check_answers(rows, tmp_path / "out", generator_run)
+    check_predictions(rows, tmp_path / "out", generator_run)
 
 
 def test_a_traversal_writes_strips_and_gifs(explain, folder, tmp_path):
@@ -74,7 +74,7 @@ def test_a_traversal_writes_strips_and_gifs(explain, folder, tmp_path):
 
 
 def test_a_damaged_image_stops_the_command_which_then_resumes(explain, folder, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sources, "FILES_PER_CHUNK", 2)
+    monkeypatch.setattr(inputs, "FILES_PER_CHUNK", 2)
     (folder / "zz.jpg").write_bytes(b"\xff\xd8 not a picture")
     assert explain(folder) == 2
     assert "zz.jpg" in capsys.readouterr().err

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -10,12 +11,12 @@ from hypothesis import strategies as st
 from support import images_of
 
 from cfx_dist import Explainer
+from cfx_dist.classifiers.outputs import Outputs, sigmoid
 from cfx_dist.cli import main
-from cfx_dist.config.classifier import Outputs
 from cfx_dist.errors import UserError
 from cfx_dist.gpu import gpu_present
-from cfx_dist.inference.engine import Proposal, apply_edit, sigmoid
-from cfx_dist.inference.search import STRONGEST, TOLERANCE, refine
+from cfx_dist.inference.engine import Generation, apply_edit
+from cfx_dist.inference.strength_search import STRONGEST, TOLERANCE, explain_batch
 
 ALONE = """
 import sys
@@ -65,7 +66,7 @@ def test_the_file_keeps_the_contract_and_holds_no_path(generator_run, explainer)
     ]
     assert b".py" not in content
     assert str(generator_run.parent).encode() not in content
-    assert explainer.card.scores["verdict"] in ("trustworthy", "doubtful", "inconclusive")
+    assert explainer.card.scores["verdict"] == json.loads((generator_run / "scores.json").read_text())["verdict"]
     assert (explainer.card.shape, explainer.card.fit, explainer.outputs.sides) == (
         [32, 32, 1],
         "stretch",
@@ -90,11 +91,11 @@ def test_reached_is_what_the_classifier_says_of_the_returned_pixels(explainer, i
 
 
 def test_batches_that_run_side_by_side_come_back_in_order(generator_run, images):
-    together, alone = (Explainer(generator_run, device="cpu", threads=threads) for threads in (3, 1))
-    together.engine.batch_size = 2
+    sync_errors, alone = (Explainer(generator_run, device="cpu", threads=threads) for threads in (3, 1))
+    sync_errors.engine.batch_size = 2
     targets = np.linspace(0, 1, len(images))
-    first, second = (each.explain(images, targets, search=False) for each in (together, alone))
-    assert "on_one_core" in vars(together.engine)
+    first, second = (each.explain(images, targets, search=False) for each in (sync_errors, alone))
+    assert "on_one_core" in vars(sync_errors.engine)
     np.testing.assert_allclose(first.edits, second.edits, atol=1e-5)
 
 
@@ -170,13 +171,16 @@ class Curve:
     clipping_limit = 1
 
     def __init__(self, function, threshold=0.5):
-        self.judge, self.outputs = function, self.outputs.model_copy(update={"thresholds": [threshold]})
+        self.predict_log_odds, self.outputs = function, self.outputs.model_copy(update={"thresholds": [threshold]})
 
     def search(self, edit, target):
         start, edits = np.zeros((1, 1), np.float32), np.float32([[edit]])
         goal = np.array([9.0 if np.isnan(target) else np.log(target / (1 - target))])
-        first = Proposal(edits, edits, self.judge(start), self.judge(edits), goal, np.zeros(1, int))
-        return refine(self, start, np.array([target]), first)
+        first = Generation(
+            edits, edits, self.predict_log_odds(start), self.predict_log_odds(edits), goal, np.zeros(1, int)
+        )
+        self.generate = lambda *_: first
+        return explain_batch(self, start, np.array([target]), first.output)
 
 
 @given(edit=st.floats(0.7, 4), power=st.floats(0.7, 2), target=st.floats(0.05, 0.95))

@@ -9,23 +9,22 @@ import signal
 import sys
 import tomllib
 import tracemalloc
+from dataclasses import replace
 from importlib.metadata import packages_distributions
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from pack_support import put, saved
-from support import SMALL, run, workbench
+from support import ROOT, SMALL, run, run_context
 
 from cfx_dist import console
 from cfx_dist.config.classifier import FROM_PYTHON
 from cfx_dist.errors import UserError
-from cfx_dist.evaluation.evidence import Evidence
-from cfx_dist.storage import Location
-from cfx_dist.training.run import pretrained_autoencoder, train
-
-ROOT = Path(__file__).parent.parent
+from cfx_dist.evaluation.results import EvalResults
+from cfx_dist.runs.stages import pretrained_autoencoder
+from cfx_dist.runs.train import train
+from cfx_dist.storage.location import Location
 
 
 def test_sigterm_ends_training_at_a_checkpoint_from_which_it_resumes(small, tmp_path, capsys):
@@ -37,22 +36,24 @@ def test_sigterm_ends_training_at_a_checkpoint_from_which_it_resumes(small, tmp_
 
     given = {"data": small / "shards", "steps": 20, "batch_size": 4}
     with pytest.raises(Terminated), on_sigterm(), console.redirected(signal_at_step_4):
-        train(workbench("classifier", out=tmp_path / "stopped", **given))
-    resumed, unbroken = (train(workbench("classifier", out=tmp_path / name, **given)) for name in ("stopped", "whole"))
+        train(run_context("classifier", out=tmp_path / "stopped", **given))
+    resumed, unbroken = (
+        train(run_context("classifier", out=tmp_path / name, **given)) for name in ("stopped", "whole")
+    )
     assert "Resuming from step 6" in capsys.readouterr().out
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
 
 
 def test_only_failures_of_the_cluster_are_tried_again():
-    from cfx_dist.distributed.failures import lack_of_memory, lasting_failure
+    from cfx_dist.distributed.ray_train import fatal_error, out_of_memory
 
     for error in (torch.OutOfMemoryError("CUDA out of memory."), MemoryError()):
-        assert isinstance(found := lasting_failure(error), UserError) and "batch_size" in str(found)
+        assert isinstance(found := fatal_error(error), UserError) and "batch_size" in str(found)
     killed = RuntimeError("1 worker(s) were killed due to the node running low on memory.")
-    assert "ran out of memory" in str(lack_of_memory(killed))
-    assert "KeyError: 'ours'" in str(lasting_failure(KeyError("ours")))
+    assert "ran out of memory" in str(out_of_memory(killed))
+    assert "KeyError: 'ours'" in str(fatal_error(KeyError("ours")))
     for error in (RuntimeError("[gloo/transport/tcp/pair.cc] Read error"), torch.distributed.DistError("timed out")):
-        assert lasting_failure(error) is None
+        assert fatal_error(error) is None
 
 
 def test_explaining_holds_few_originals_at_a_time(cfx, small, tmp_path):
@@ -71,18 +72,18 @@ class ThreeLabels(torch.nn.Module):
 
 
 def test_scoring_holds_one_labels_edits_at_a_time_and_a_failed_export_keeps_the_report(small, tmp_path, monkeypatch):
-    held, start = [], Evidence.__init__
+    held, start = [], EvalResults.__init__
 
     def counted(self, *arguments):
-        held.append(sum(type(each) is Evidence for each in gc.get_objects()))
+        held.append(sum(type(each) is EvalResults for each in gc.get_objects()))
         start(self, *arguments)
 
     def fail(*_, **__):
         raise UserError("The exported file differs.")
 
     gc.collect()
-    monkeypatch.setattr(Evidence, "__init__", counted)
-    monkeypatch.setattr("cfx_dist.training.run.publish", fail)
+    monkeypatch.setattr(EvalResults, "__init__", counted)
+    monkeypatch.setattr("cfx_dist.runs.train.export_run", fail)
     given = {"data": small / "shards", "classifier": {"path": FROM_PYTHON, "kind": "labels"}, "out": tmp_path} | SMALL
     with pytest.raises(UserError, match="exported file differs"):
         run("joint", ThreeLabels(), **given)
@@ -92,9 +93,9 @@ def test_scoring_holds_one_labels_edits_at_a_time_and_a_failed_export_keeps_the_
 
 def test_trials_that_need_the_same_autoencoder_share_only_the_finished_model(small, tmp_path):
     classifier = {"path": f"{small}/net.py:Net", "weights": str(small / "weights.pt")}
-    bench = workbench("image-residual", data=small / "shards", classifier=classifier, out=tmp_path / "trial", **SMALL)
-    bench.shared = Location.of(tmp_path / "shared")
-    assert pretrained_autoencoder(bench).files() == ["model.safetensors"]
+    ctx = run_context("image-residual", data=small / "shards", classifier=classifier, out=tmp_path / "trial", **SMALL)
+    ctx = replace(ctx, shared=Location.of(tmp_path / "shared"))
+    assert pretrained_autoencoder(ctx).files() == ["model.safetensors"]
 
 
 def test_a_run_leaves_its_callers_random_numbers_alone(small, tmp_path):

@@ -3,17 +3,17 @@
 import numpy as np
 import pytest
 import torch
-from support import TINY, images_of, workbench
+from support import TINY, images_of, run_context
 from torch import nn
 from torch.jit._trace import trace
 
 from cfx_dist import Explainer
-from cfx_dist.data.loaders import Loader
-from cfx_dist.data.split import Split
-from cfx_dist.storage import Location
-from cfx_dist.training.run import train
+from cfx_dist.data.dataset import Split
+from cfx_dist.data.loader import Loader
+from cfx_dist.runs.train import train
+from cfx_dist.storage.location import Location
+from cfx_dist.training.dist import DistEnv
 from cfx_dist.training.tracking import read_history
-from cfx_dist.training.world import World
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def on_gpu(shards, classifier_run, tmp_path):
     def opened(**changes):
         values = {"data": shards, "classifier": classifier_run, "out": tmp_path / "run"} | TINY | changes
-        return workbench("joint", world=World.single(1), **values)
+        return run_context("joint", env=DistEnv.single(1), **values)
 
     return opened
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -15,26 +16,24 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from support import TINY, images_of, run, workbench
+from support import TINY, images_of, run, run_context
 from torch import nn
 from torch.jit._serialization import load
 from torch.jit._trace import trace
 
-from cfx_dist import Explainer, console, gpu
-from cfx_dist.classifiers import runtime
-from cfx_dist.classifiers.devices import move
-from cfx_dist.classifiers.programs import open_program
-from cfx_dist.config.commands import SweepSettings
+from cfx_dist import Explainer, console, gpu, ort
+from cfx_dist.classifiers.dynamic_batch import default_opset
+from cfx_dist.classifiers.formats import _from_program, move
 from cfx_dist.config.recipes import load_settings
-from cfx_dist.config.spaces import load_space
-from cfx_dist.data.loaders import Loader
-from cfx_dist.data.split import Split
-from cfx_dist.distributed.workers import meet_in_time, tcp_address
+from cfx_dist.config.sweep import SweepSettings, load_space
+from cfx_dist.data.dataset import Split
+from cfx_dist.data.loader import Loader
+from cfx_dist.distributed.ray_train import free_tcp_address, meet_in_time
 from cfx_dist.errors import UserError, first_line
-from cfx_dist.inference.splice import default_opset
-from cfx_dist.training.run import execute_scoring, execute_training, train
-from cfx_dist.training.trials import Sweep
-from cfx_dist.training.world import World
+from cfx_dist.methods.base import build_method
+from cfx_dist.runs.sweep import Sweep
+from cfx_dist.runs.train import execute, train
+from cfx_dist.training.dist import DistEnv
 
 WITHOUT_A_GPU = pytest.mark.skipif(gpu.gpu_present(), reason="needs a machine without a GPU")
 DEPRECATED = pytest.mark.filterwarnings("ignore:`torch.jit")
@@ -73,24 +72,24 @@ def test_the_install_holds_every_library_that_the_cuda_provider_links():
 
 @WITHOUT_A_GPU
 def test_a_card_that_torch_cannot_use_is_named_and_passed_over_unless_it_was_asked_for(said, monkeypatch):
-    assert not World.single().on_gpu and not said
+    assert not DistEnv.single().on_gpu and not said
     monkeypatch.setattr(gpu, "gpu_present", lambda: True)
     monkeypatch.setattr(gpu, "describe_gpu", lambda index: "Tesla V100")
-    assert not World.single().on_gpu
+    assert not DistEnv.single().on_gpu
     assert re.fullmatch(r"PyTorch cannot use Tesla V100: .* driver 580 or later\. Running on the CPU\.", said[0])
     with pytest.raises(UserError, match=r"Tesla V100.*gpus_per_worker=0"):
-        World.single(1)
+        DistEnv.single(1)
 
 
 @WITHOUT_A_GPU
 def test_a_card_that_onnx_runtime_cannot_use_is_named_and_passed_over_unless_it_was_asked_for(said, monkeypatch):
-    monkeypatch.setattr(runtime, "gpu_present", lambda: True)
-    monkeypatch.setattr(runtime, "provider_problem", runtime.provider_problem.__wrapped__)
+    monkeypatch.setattr(ort, "gpu_present", lambda: True)
+    monkeypatch.setattr(ort, "provider_problem", ort.provider_problem.__wrapped__)
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
-    assert runtime.choose_gpu("auto") is None
+    assert ort.choose_gpu("auto") is None
     assert re.fullmatch(r"ONNX Runtime cannot use .* Running on the CPU\.", said[0])
     with pytest.raises(UserError, match="device=cuda: ONNX Runtime cannot use"):
-        runtime.choose_gpu("cuda")
+        ort.choose_gpu("cuda")
 
 
 def test_a_session_stays_on_its_own_gpu_in_real_float32(monkeypatch):
@@ -100,11 +99,11 @@ def test_a_session_stays_on_its_own_gpu_in_real_float32(monkeypatch):
         asked.extend(providers)
         return real(graph, options, providers=["CPUExecutionProvider"])
 
-    assert not runtime.start_session(DOUBLING)._enable_fallback
+    assert not ort.start_session(DOUBLING)._enable_fallback
     monkeypatch.setattr(onnxruntime, "InferenceSession", on_cpu)
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
     with pytest.raises(UserError, match="CUDA provider did not start"):
-        runtime.start_session(DOUBLING, gpu=5)
+        ort.start_session(DOUBLING, gpu=5)
     assert (asked[0][1]["device_id"], asked[0][1]["use_tf32"]) == ("5", "0")
 
 
@@ -118,7 +117,7 @@ def test_batches_of_every_size_run_as_a_few_fixed_shapes_and_one_at_a_time(monke
         running.release()
 
     monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", watched)
-    session, inputs = runtime.FixedBatchSession(DOUBLING, None, 64), [np.arange(n, dtype="f4") for n in range(1, 100)]
+    session, inputs = ort.FixedBatchSession(DOUBLING, None, 64), [np.arange(n, dtype="f4") for n in range(1, 100)]
     with ThreadPoolExecutor(4) as pool:
         outputs = list(pool.map(lambda x: session.run(["y"], {"x": x})[0], inputs))
     assert all(np.array_equal(y, 2 * x) for x, y in zip(inputs, outputs, strict=True))
@@ -129,7 +128,7 @@ def test_batches_of_every_size_run_as_a_few_fixed_shapes_and_one_at_a_time(monke
 def test_a_generator_draws_the_same_through_the_session_that_a_gpu_uses(generator_run, shards):
     images, explainer = images_of(shards)[:11], Explainer(generator_run, device="cpu")
     expected = explainer.explain(images, search=False)
-    explainer.engine.whole = runtime.FixedBatchSession(explainer.engine.model.SerializeToString(), None, 8)
+    explainer.engine.whole = ort.FixedBatchSession(explainer.engine.model.SerializeToString(), None, 8)
     assert explainer.explain(images, search=False).edits == pytest.approx(expected.edits, abs=1e-5)
 
 
@@ -141,7 +140,7 @@ def test_a_pt2_file_that_was_exported_on_a_gpu_opens_without_one(tmp_path):
         assert any(cpu in saved.read(name) for name in saved.namelist())
         for name in saved.namelist():
             edited.writestr(name, saved.read(name).replace(cpu, cuda))
-    assert torch.allclose(open_program(tmp_path / "gpu.pt2", "", torch.device("cpu"))(x), model(x).detach())
+    assert torch.allclose(_from_program(tmp_path / "gpu.pt2", "", torch.device("cpu"))(x), model(x).detach())
 
 
 class Offset(nn.Module):
@@ -169,11 +168,12 @@ def test_a_torchscript_error_is_told_by_its_cause():
     assert "shapes cannot be multiplied" in first_line(failure.value)
 
 
+@pytest.mark.slow
 def test_a_classifier_of_a_new_opset_does_not_raise_the_exported_files(joint, tmp_path):
-    bench = workbench("joint", **joint | {"out": tmp_path / "first"})
+    ctx = run_context("joint", **joint | {"out": tmp_path / "first"})
     free, file = [{0: torch.export.Dim("batch")}], tmp_path / "new.onnx"
     example = (torch.rand(2, 1, 32, 32),)
-    torch.onnx.export(bench.classifier.network.module, example, file, dynamic_shapes=free, opset_version=22)
+    torch.onnx.export(ctx.classifier.network.module, example, file, dynamic_shapes=free, opset_version=22)
     run("joint", **joint | {"classifier": file, "test_images": 8, "report_images": False})
     assert default_opset(onnx.load(file)) == 22
     assert default_opset(onnx.load(joint["out"] / "model.onnx")) == 20
@@ -184,8 +184,8 @@ def test_a_few_images_do_not_fill_the_cache_and_the_splits_share_its_cap(shards,
     few = loader.first(5).images
     assert "images" not in vars(loader.reader)
     assert next(loader.read(np.arange(5), 5)).images.equal(few) and "images" in vars(loader.reader)
-    bench = workbench("joint", **joint, cache_gb=(loader.cache_bytes + 1000) / 1e9)
-    assert [bench.loader(name).cache_bytes for name in ("train", "val")] == [loader.cache_bytes, 0]
+    ctx = run_context("joint", **joint, cache_gb=(loader.cache_bytes + 1000) / 1e9)
+    assert [ctx.train.cache_bytes, ctx.val.cache_bytes] == [loader.cache_bytes, 0]
 
 
 def test_cudnn_searches_for_kernels_in_training_alone(joint, monkeypatch):
@@ -193,13 +193,14 @@ def test_cudnn_searches_for_kernels_in_training_alone(joint, monkeypatch):
     monkeypatch.setattr(
         torch.nn.utils, "clip_grad_norm_", lambda *a, **k: (seen.add(torch.backends.cudnn.benchmark), real(*a, **k))
     )
-    train(workbench("joint", **joint))
+    train(run_context("joint", **joint))
     assert seen == {True} and not torch.backends.cudnn.benchmark
 
 
 def test_a_run_has_two_kinds_of_step_to_compile(joint):
-    method = (bench := workbench("joint", **joint)).build(bench.settings)
-    wanted = {tuple(name for name, weight in method.weights(step / 100).items() if weight) for step in range(100)}
+    ctx = run_context("joint", **joint)
+    method = build_method(ctx.settings, ctx.task)
+    wanted = {tuple(name for name, weight in method.loss_weights(step / 100).items() if weight) for step in range(100)}
     assert len(wanted) == 3 and len(set(map(method.computed, wanted))) == 2
 
 
@@ -207,34 +208,35 @@ def test_a_run_whose_compilation_fails_says_so_and_ends_as_an_uncompiled_one(joi
     def broken(graph, inputs):
         raise RuntimeError("no compiler was found")
 
-    expected, real = train(workbench("joint", **joint | {"out": tmp_path / "plain"})), torch.compile
+    expected, real = train(run_context("joint", **joint | {"out": tmp_path / "plain"})), torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend=broken))
-    method = train(workbench("joint", **joint, compile=True))
+    method = train(run_context("joint", **joint, compile=True))
     assert sum("Compilation failed" in line for line in said) == 1
     assert all(value.equal(expected.state_dict()[name]) for name, value in method.state_dict().items())
 
 
+@pytest.mark.slow
 def test_a_run_that_frees_its_gpus_before_scoring_trains_once_and_scores_the_same(joint, said, tmp_path):
     few = {"test_images": 8, "report_images": False}
-    settings = workbench("joint", **joint | few).settings
-    execute_training(settings, None, World.on_cpu())
+    settings = run_context("joint", **joint | few).settings
+    execute(settings, None, DistEnv.on_cpu(), finishing=False)
     assert not (joint["out"] / "scores.json").exists()
     said.clear()
-    scores = execute_scoring(settings, None, World.on_cpu())
+    scores = execute(settings, None, DistEnv.on_cpu(), estimating=False)
     assert "Training joint" not in said and (joint["out"] / "model.onnx").exists()
     assert scores["mean_edit"] == run("joint", **joint | few | {"out": tmp_path / "whole"})["mean_edit"]
 
 
 def test_a_trial_does_not_check_the_classifier_again(joint, monkeypatch):
     base, checked = load_settings("joint", joint), []
-    monkeypatch.setattr("cfx_dist.training.preflight.check_classifier", lambda *_: checked.append(True))
+    monkeypatch.setattr("cfx_dist.runs.preflight.check_classifier", lambda *_: checked.append(True))
     sweep = Sweep.claim(base, load_space("loss-weights", base), SweepSettings(), lambda: 0)
-    sweep.prepared({"trial": 0, "values": {"gate_weight": 1}})
+    sweep.preflight({"trial": 0, "values": {"gate_weight": 1}})
     assert len(checked) == 1
 
 
 def test_no_event_file_is_sent_twice(joint):
-    train(workbench("joint", **joint, checkpoint_seconds=0), until=0.5)
+    train(run_context("joint", **joint, checkpoint_seconds=0), until=0.5)
     sizes = [file.stat().st_size for file in (joint["out"] / "tensorboard").iterdir()]
     assert len(sizes) == 4 and max(sizes) < 2 * min(sizes)
 
@@ -242,4 +244,5 @@ def test_no_event_file_is_sent_twice(joint):
 def test_workers_that_cannot_reach_each_other_stop_soon_and_name_the_variable():
     with pytest.raises(UserError, match=r"within 0\.05 seconds.*NCCL_SOCKET_IFNAME"):
         meet_in_time(lambda: time.sleep(1), seconds=0.05)
-    assert [tcp_address(host, 1) for host in ("127.0.0.1", "::1")] == ["tcp://127.0.0.1:1", "tcp://[::1]:1"]
+    assert re.fullmatch(r"tcp://127\.0\.0\.1:\d+", free_tcp_address("127.0.0.1"))
+    assert not socket.has_ipv6 or re.fullmatch(r"tcp://\[::1\]:\d+", free_tcp_address("::1"))

@@ -16,8 +16,8 @@ from PIL import Image
 from cfx_dist.data import images
 from cfx_dist.data.images import encode_image, fit_image, measure_image, unfit_edit
 from cfx_dist.data.intensity import choose_ranges
-from cfx_dist.data.phantom import draw
 from cfx_dist.errors import UserError
+from cfx_dist.packing.sources.phantom import draw
 
 GREY = draw(np.random.default_rng(0), 96, effusion=True, tag=True).image[:80, :, 0]
 RGB = np.dstack([GREY] * 3)

@@ -1,7 +1,6 @@
 """One stored value is one grey level throughout a data set, in packing and in inference."""
 
 import io
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,12 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pack_support import contents, packed, put, saved
 from PIL import Image
-from support import bright_or_dark
+from support import V1, bright_or_dark
 
 from cfx_dist import Explainer
 from cfx_dist.errors import UserError
 
-V1 = Path(__file__).parent / "fixtures" / "v1"
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)
 
 

@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.data.augment import blur, to_bytes, to_float, warp
-from cfx_dist.data.loaders import Loader, dali
-from cfx_dist.data.loaders.cache import CacheReader
-from cfx_dist.data.pack import pack
-from cfx_dist.data.sampling import balance, training_rows
-from cfx_dist.data.split import Split
+from cfx_dist.data import dali
+from cfx_dist.data.dataset import Split
+from cfx_dist.data.loader import CacheReader, Loader, balance, training_rows
+from cfx_dist.data.transforms import blur, to_bytes, to_float, warp
 from cfx_dist.errors import UserError
+from cfx_dist.packing.pipeline import pack
 
 CPU = torch.device("cpu")
 LOADERS = [("webdataset", 0), ("dali", 0), ("webdataset", 1), ("dali", 1)]

@@ -13,16 +13,16 @@ import pytest
 import torch
 from pack_support import put, saved
 from ray_support import assert_plain, settings
-from support import TINY, images_of
+from support import ROOT, TINY, images_of
 
-from cfx_dist.config.recipes import method_settings, read_recipe
-from cfx_dist.data.split import Split
-from cfx_dist.inference.export import export_network
-from cfx_dist.storage import Location
-from cfx_dist.training.exporting import open_generator
-from cfx_dist.training.world import World
+from cfx_dist.config.recipes import read_recipe
+from cfx_dist.config.registry import settings_class
+from cfx_dist.data.dataset import Split
+from cfx_dist.inference.onnx_export import export_network
+from cfx_dist.runs.export import open_generator
+from cfx_dist.storage.location import Location
+from cfx_dist.training.dist import DistEnv
 
-ROOT = Path(__file__).parent.parent
 PAGES = [*sorted((ROOT / "docs").glob("*.md")), ROOT / "README.md"]
 SMALLER = {
     r"--size \d+": "--size 32",
@@ -66,7 +66,7 @@ def readers_files(shards, classifier_run, generator_run, tmp_path_factory):
     put(folder, {f"new-images/{n}.png": saved(images[n]) for n in range(3)})
     put(folder, {path: saved(images[n], "JPEG") for n, path in enumerate(paths)})
     put(folder, {"CheXpert-v1.0-small/train.csv": f"Path,Frontal/Lateral,AP/PA,Pleural Effusion\n{table}"})
-    classifier = open_generator(Location.of(generator_run), World.on_cpu())[1].classifier
+    classifier = open_generator(Location.of(generator_run), DistEnv.on_cpu())[1].classifier
     example = torch.zeros(2, 1, 32, 32)
     put(folder, {"model.onnx": export_network(classifier.network, example).SerializeToString()})
     put(folder, {"service.py": SERVICE.format(model=str(folder / "model.onnx"))})
@@ -82,7 +82,7 @@ def made_small(line, here):
     if words[0] == "check":  # its own tests compile, and use two workers
         return [word for word in words if not word.startswith(("workers=", "compile="))] + ["compile=false"]
     if words[0] in ("train", "tune") and not words[1].endswith(".yaml"):
-        fields = method_settings(read_recipe(words[1])).model_fields
+        fields = settings_class(read_recipe(words[1])["method"]).model_fields
         explained_later = "labels" in fields and "network=" not in line
         small = SMALL | ({"steps": STEPS_OF_A_CLASSIFIER, "batch_size": 32} if explained_later else {})
         words += settings(**{key: value for key, value in small.items() if key in fields})
@@ -109,7 +109,7 @@ def test_the_commands_run(block, readers_files, cluster, cfx, tmp_path, monkeypa
         monkeypatch.setenv("RAY_ADDRESS", cluster.address if as_job or words[0] in ("train", "tune") else "")
         with monkeypatch.context() as patch:
             if words[0] != "tune" and words[1] != ON_REAL_WORKERS:
-                patch.setattr("cfx_dist.distributed.workers.on_workers", lambda work, *_: work(World.on_cpu()))
+                patch.setattr("cfx_dist.distributed.ray_train.on_workers", lambda work, *_: work(DistEnv.on_cpu()))
             status, output = cfx(*words)
         assert status == 0, f"{line}\n{output}"
         assert_plain(output)

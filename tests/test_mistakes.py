@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 from pack_support import flat, put
-from support import run
+from support import V1, run
 
 from cfx_dist.errors import UserError
 
-V1 = Path(__file__).parent / "fixtures" / "v1"
 MOVED = "--training-data shards --classifier classifier"
 
 

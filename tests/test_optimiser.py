@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from cfx_dist.training.optimiser import MOMENTUM, Optimiser, orthogonalised
+from cfx_dist.training.muon import MOMENTUM, MuonAdamW, orthogonalised
 
 
 @given(rows=st.integers(1, 12), extra=st.integers(4, 30), tall=st.booleans(), size=st.sampled_from([1e-6, 1, 1e4]))
@@ -24,7 +24,7 @@ def test_matrices_move_as_under_torchs_muon_and_the_rest_as_under_adamw():
     start = ours.weight.detach().clone()
     flat, bias = nn.Parameter(start.flatten(1).clone()), copy.deepcopy(ours.bias)
     optimisers = [
-        Optimiser(list(ours.parameters()), [ours.weight], torch.float32),
+        MuonAdamW(list(ours.parameters()), [ours.weight], torch.float32),
         torch.optim.Muon([flat], 1e-3, weight_decay=0, momentum=MOMENTUM, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([bias], betas=(0.9, 0.99), weight_decay=0),
     ]
@@ -42,7 +42,7 @@ def test_a_step_that_overflowed_in_fp16_changes_nothing():
     layer, scaler = nn.Linear(3, 3), torch.amp.GradScaler("cpu")
     before, optimiser = (
         layer.weight.detach().clone(),
-        Optimiser(list(layer.parameters()), [layer.weight], torch.float32),
+        MuonAdamW(list(layer.parameters()), [layer.weight], torch.float32),
     )
     scaler.scale(layer(torch.full((3,), torch.inf)).sum()).backward()
     scaler.step(optimiser)

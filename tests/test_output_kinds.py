@@ -9,8 +9,8 @@ from torch import nn
 from cfx_dist import Explainer
 from cfx_dist.config.classifier import FROM_PYTHON
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.data.pack import pack
 from cfx_dist.errors import UserError
+from cfx_dist.packing.pipeline import pack
 
 SETTINGS = TINY | {"steps": 250, "twin_steps": 60, "learning_rate": 6e-3, "test_images": 100}
 CORNERS = [(slice(0, 6), slice(0, 6)), (slice(0, 6), slice(15, 21)), (slice(8, 14), slice(8, 14))]
@@ -40,6 +40,7 @@ def trained(folder, brightness, model, **classifier):
     return scores, Explainer(folder / "run"), images_of(folder / "shards")
 
 
+@pytest.mark.slow
 def test_one_label_moves_across_its_own_threshold_and_the_others_stay(tmp_path):
     present = np.random.default_rng(0).random((2400, 3)) < [0.5, 0.02, 0.5]
     options = {"kind": "labels", "names": "common,rare,other", "outputs": "common,rare", "threshold": "0.5,0.08"}
@@ -57,6 +58,7 @@ def test_one_label_moves_across_its_own_threshold_and_the_others_stay(tmp_path):
         explainer.explain(images, output="other")
 
 
+@pytest.mark.slow
 def test_a_softmax_flips_between_the_classes_of_interest(tmp_path):
     classes = np.eye(3)[np.random.default_rng(0).integers(3, size=600)]
     options = {"kind": "softmax", "names": "red,green,blue", "outputs": "red,blue"}
@@ -71,6 +73,7 @@ def test_a_softmax_flips_between_the_classes_of_interest(tmp_path):
     assert not named.edits[named.before.argmax(1) == 2].any()
 
 
+@pytest.mark.slow
 def test_a_regressor_takes_targets_in_its_own_units(tmp_path):
     brightness = np.random.default_rng(0).random((600, 3))
     scores, explainer, images = trained(tmp_path, brightness, Patches(100, [-50.0]), kind="regression", names="age")

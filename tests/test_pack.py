@@ -15,9 +15,9 @@ from pack_support import contents, files_of, flat, packed, put, saved
 
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.manifest import SPLITS
-from cfx_dist.data.pool import IDLE_SECONDS
-from cfx_dist.data.shards import write_shard
 from cfx_dist.errors import UserError
+from cfx_dist.packing.writer import write_shard
+from cfx_dist.parallel import IDLE_SECONDS
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from pack_support import contents, dicom, flat, packed, put, tarred
 
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.data.catalog import Catalog, make_rows
-from cfx_dist.data.splits import assign_splits
 from cfx_dist.errors import UserError
+from cfx_dist.packing.catalog import Catalog, make_rows
+from cfx_dist.packing.splitting import assign_splits
 
 SPLIT_OF = ["Train"] * 28 + ["validation"] * 6 + ["test"] * 6
 

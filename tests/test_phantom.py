@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from pack_support import contents, packed
 
-from cfx_dist.data.phantom import draw
+from cfx_dist.packing.sources.phantom import draw
 
 
 def drawn(seed, size, effusion=False, tag=False):

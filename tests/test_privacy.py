@@ -8,11 +8,10 @@ from pack_support import put
 from support import net_source
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from cfx_dist.config.commands import SweepSettings
 from cfx_dist.config.recipes import load_settings
-from cfx_dist.config.spaces import load_space
+from cfx_dist.config.sweep import SweepSettings, load_space
 from cfx_dist.errors import UserError
-from cfx_dist.training.trials import Sweep
+from cfx_dist.runs.sweep import Sweep
 
 
 def test_no_stage_shows_an_image_when_the_report_may_not(small):

@@ -79,8 +79,8 @@ def test_sigterm_saves_a_checkpoint_and_ends_cleanly(recorder, shards, tmp_path)
 def test_python_trains_against_a_module_twice_in_one_process(recorder, shards, tmp_path):
     import torch
 
-    from cfx_dist.data.loaders import Loader
-    from cfx_dist.data.split import Split
+    from cfx_dist.data.dataset import Split
+    from cfx_dist.data.loader import Loader
 
     images = Loader(Split.open(str(shards), "train"), torch.device("cpu")).first(200).images
     (tmp_path / "script.py").write_text(FROM_PYTHON.format(middle=images.float().mean().item() / 255))

@@ -9,9 +9,9 @@ import pytest
 from moto.server import DomainDispatcherApplication, ThreadedMotoServer
 from pack_support import flat, packed, tarred
 
-from cfx_dist.data.split import Split
+from cfx_dist.data.dataset import Split
 from cfx_dist.errors import UserError
-from cfx_dist.storage import Location
+from cfx_dist.storage.location import Location
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,7 @@ def test_a_store_that_fails_for_a_while_is_waited_for(bucket, monkeypatch):
 def test_workers_that_want_a_shard_at_once_fetch_it_once(bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("CFX_CACHE", str(tmp_path))
     (shard := bucket / "shard.tar").write("images")
-    fetches, opened, together = [], Location.open, threading.Barrier(4)
+    fetches, opened, sync_errors = [], Location.open, threading.Barrier(4)
 
     def slowly(place):
         fetches.append(time.sleep(0.2))
@@ -92,7 +92,7 @@ def test_workers_that_want_a_shard_at_once_fetch_it_once(bucket, tmp_path, monke
 
     monkeypatch.setattr(Location, "open", slowly)
     with ThreadPoolExecutor(4) as pool:
-        copies = list(pool.map(lambda _: (together.wait(), shard.local())[1], range(4)))
+        copies = list(pool.map(lambda _: (sync_errors.wait(), shard.local())[1], range(4)))
     assert len(fetches) == 1 and {copy.read_text() for copy in copies} == {"images"}
 
 
@@ -121,13 +121,17 @@ def test_nobody_else_can_read_a_cached_copy(bucket, tmp_path, monkeypatch, mode)
 
 
 def test_a_folder_has_one_holder_and_a_dead_one_is_replaced(folder, monkeypatch):
-    from cfx_dist import locks
+    from cfx_dist.storage import output_folders
 
-    monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.1)
-    with locks.locked(folder), pytest.raises(UserError, match="Another command is writing"), locks.locked(folder):
+    monkeypatch.setattr(output_folders, "RENEWAL_SECONDS", 0.1)
+    with (
+        output_folders.locked(folder),
+        pytest.raises(UserError, match="Another command is writing"),
+        output_folders.locked(folder),
+    ):
         pass
     (folder / ".cfx-lock").write("left by a command that was killed")
-    with locks.locked(folder) as confirm:
+    with output_folders.locked(folder) as confirm:
         confirm()
     assert folder.files() == [] and not (folder / ".cfx-lock").exists()
 

@@ -5,31 +5,29 @@ The later folders differ only in their weights and settings, so their runs use v
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from safetensors.torch import load_file
-from support import images_of, run, workbench
+from support import V1, images_of, run, run_context
 
 from cfx_dist import Explainer
-from cfx_dist.config.commands import SweepSettings
+from cfx_dist.config.commands import MovedInputs
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.config.recipes import load_settings
-from cfx_dist.config.spaces import load_space
-from cfx_dist.data.pack import pack
-from cfx_dist.distributed.searcher import SweepSearcher
-from cfx_dist.inference.graph import TorchEngine
-from cfx_dist.storage import Location
-from cfx_dist.training.exporting import open_generator
-from cfx_dist.training.run import train
+from cfx_dist.config.sweep import SweepSettings, load_space
+from cfx_dist.distributed.ray_tune import SweepSearcher
+from cfx_dist.inference.torch_engine import TorchEngine
+from cfx_dist.packing.pipeline import pack
+from cfx_dist.runs.context import RunContext
+from cfx_dist.runs.export import open_generator
+from cfx_dist.runs.sweep import Sweep
+from cfx_dist.runs.train import train
+from cfx_dist.storage.location import Location
+from cfx_dist.training.dist import DistEnv
 from cfx_dist.training.tracking import read_history
-from cfx_dist.training.trials import Sweep
-from cfx_dist.training.workbench import Workbench
-from cfx_dist.training.world import World
 
-V1 = Path(__file__).parent / "fixtures" / "v1"
 EACH_VERSION = pytest.mark.parametrize("stored", sorted(V1.parent.iterdir()), ids=lambda folder: folder.name)
 
 
@@ -47,11 +45,10 @@ def test_the_onnx_file_draws_what_it_drew():
 
 @EACH_VERSION
 def test_the_runs_weights_draw_the_same(stored):
-    _, generator = open_generator(
-        Location.of(stored / "joint"), World.on_cpu(), str(V1 / "shards"), str(V1 / "classifier")
-    )
+    moved = MovedInputs(training_data=str(V1 / "shards"), classifier=str(V1 / "classifier"))
+    _, generator = open_generator(Location.of(stored / "joint"), DistEnv.on_cpu(), moved)
     images = images_of(V1 / "shards")
-    flips = TorchEngine(generator).propose(images, np.full(len(images), np.nan), np.zeros(len(images), int))
+    flips = TorchEngine(generator).generate(images, np.full(len(images), np.nan), np.zeros(len(images), int))
     check(stored, flips.counterfactuals)
 
 
@@ -59,7 +56,7 @@ def test_the_runs_weights_draw_the_same(stored):
 def test_the_run_resumes_from_its_checkpoint(stored, tmp_path):
     run = shutil.copytree(stored / "joint", tmp_path / "joint")
     weights = load_file((run / "model.safetensors").rename(tmp_path / "weights"))
-    method = train(workbench(run / "config.yaml", data=V1 / "shards", classifier=V1 / "classifier", out=run))
+    method = train(run_context(run / "config.yaml", data=V1 / "shards", classifier=V1 / "classifier", out=run))
     assert all(value.equal(method.state_dict()[name]) for name, value in weights.items())
 
 
@@ -68,7 +65,7 @@ def test_a_run_that_was_cut_short_trains_on(stored, tmp_path):
     run = shutil.copytree(stored / "joint", tmp_path / "joint")
     (run / "model.safetensors").unlink()
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("\nsteps: 150", "\nsteps: 160"))
-    train(workbench(run / "config.yaml", data=V1 / "shards", classifier=V1 / "classifier", out=run))
+    train(run_context(run / "config.yaml", data=V1 / "shards", classifier=V1 / "classifier", out=run))
     *_, before, after = read_history(Location.of(run))
     assert (before["step"], after["step"]) == (150, 160)
     assert after["loss"] == pytest.approx(before["loss"], rel=0.2)
@@ -95,7 +92,7 @@ def test_an_image_residual_run_resumes_with_the_autoencoder_that_it_has(tmp_path
     folder = shutil.copytree(V2 / "image-residual", tmp_path / "run")
     weights = load_file((folder / "model.safetensors").rename(tmp_path / "weights"))
     (folder / "scores.json").unlink()
-    method = train(workbench(folder / "config.yaml", out=folder, **MOVED))
+    method = train(run_context(folder / "config.yaml", out=folder, **MOVED))
     assert all(value.equal(method.state_dict()[name]) for name, value in weights.items())
     assert "Training" not in capsys.readouterr().out and len(list(folder.glob("autoencoder-*"))) == 1
 
@@ -103,11 +100,11 @@ def test_an_image_residual_run_resumes_with_the_autoencoder_that_it_has(tmp_path
 def test_a_sweep_keeps_its_trials_and_takes_more(tmp_path, capsys):
     folder = shutil.copytree(V2 / "sweep", tmp_path / "sweep")
     base = load_settings(folder / "trials/001/config.yaml", MOVED | {"out": folder, "gate_weight": None})
-    base = base.but(energy_weight=None)
+    base = base.replace(energy_weight=None)
     sweep = Sweep.claim(base, load_space(str(V2 / "space.yaml"), base), SweepSettings(trials=3), lambda: 0)
     assert [trial["status"] for trial in sweep.records()] == ["finished"] * 2
     assert SweepSearcher(sweep).suggest("next") == {"number": 2}
-    train(Workbench(sweep.prepared(sweep.recorded(1)), World.on_cpu()))
+    train(RunContext.open(sweep.preflight(sweep.recorded(1)), DistEnv.on_cpu()))
     assert "Training" not in capsys.readouterr().out
 
 

@@ -6,21 +6,20 @@ from types import SimpleNamespace
 
 import pytest
 
-from cfx_dist.config.commands import SweepSettings
 from cfx_dist.config.recipes import load_settings
-from cfx_dist.config.spaces import load_space
-from cfx_dist.distributed.searcher import SweepScheduler, SweepSearcher
+from cfx_dist.config.sweep import SweepSettings, load_space
+from cfx_dist.distributed.ray_tune import SweepScheduler, SweepSearcher
 from cfx_dist.errors import UserError
-from cfx_dist.training.trials import Sweep
+from cfx_dist.runs.sweep import Sweep
 
 PACKAGED = sorted(file.stem for file in (Path(__file__).parent.parent / "tune_spaces").glob("*.yaml"))
 
 
 @pytest.fixture
-def sweep(tmp_path):
+def sweep(shards, tmp_path):
     def make(space, recipe="joint"):
         (tmp_path / "space.yaml").write_text(space)
-        base = load_settings(recipe, {"data": "d", "classifier": "c", "out": tmp_path / "sweep"})
+        base = load_settings(recipe, {"data": shards, "classifier": "c", "out": tmp_path / "sweep"})
         name = space if space in PACKAGED else str(tmp_path / "space.yaml")
         return Sweep(base, load_space(name, base), SweepSettings(trials=40))
 
@@ -87,5 +86,4 @@ def test_a_resumed_search_repeats_no_trial_and_learns_from_the_earlier_ones(swee
 def test_a_resumed_sweep_stops_trials_that_trail_earlier_ones_but_never_the_defaults(number, score, decision):
     scheduler = SweepScheduler([{"trial": n, "rungs": {"45": 0.4 * n}} for n in (1, 2)])
     trial = SimpleNamespace(trial_id="new", config={"number": number})
-    scheduler.on_trial_add(None, trial)
     assert scheduler.on_trial_result(None, trial, {"percent": 45, "score": score}) == decision

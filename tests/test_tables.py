@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from pack_support import contents, flat, packed, put
 
-from cfx_dist.data.layouts import CHEXPERT_FINDINGS
 from cfx_dist.errors import UserError
+from cfx_dist.packing.sources.chest_xray import CHEXPERT_FINDINGS
 
 N = np.arange(40)
 CODES = ["1.0", "0.0", "-1.0", ""]

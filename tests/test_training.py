@@ -1,30 +1,31 @@
 import json
+import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import TINY, run, workbench
+from support import TINY, run, run_context
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
 from cfx_dist.config.classifier import FROM_PYTHON
 from cfx_dist.errors import UserError
 from cfx_dist.methods.residual import Residual
-from cfx_dist.storage import Location
+from cfx_dist.runs.train import train
+from cfx_dist.storage.location import Location
 from cfx_dist.training.checkpoints import Checkpoints
-from cfx_dist.training.run import train
+from cfx_dist.training.step import TrainStep
 from cfx_dist.training.tracking import read_history
-from cfx_dist.training.updater import Updater
 
 
 @pytest.fixture
 def joint(shards, classifier_run, tmp_path):
-    def open_bench(name="run", recipe="joint", **changes):
-        return workbench(
+    def opened(name="run", recipe="joint", **changes):
+        return run_context(
             recipe, **{"data": shards, "classifier": classifier_run, "out": tmp_path / name} | TINY | changes
         )
 
-    return open_bench
+    return opened
 
 
 def same_weights(first, second):
@@ -87,9 +88,9 @@ def test_other_settings_or_inputs_are_refused_by_name(joint, shards, tmp_path):
 
 
 def test_a_resumed_run_keeps_its_own_steps_and_batch_size(shards, tmp_path):
-    first = workbench("classifier", data=shards, out=tmp_path / "run").settings
-    again = workbench("classifier", data=shards, out=tmp_path / "run", workers=8).settings
-    fresh = workbench("classifier", data=shards, out=tmp_path / "fresh", workers=8).settings
+    first = run_context("classifier", data=shards, out=tmp_path / "run").settings
+    again = run_context("classifier", data=shards, out=tmp_path / "run", workers=8).settings
+    fresh = run_context("classifier", data=shards, out=tmp_path / "fresh", workers=8).settings
     assert (again.steps, again.batch_size, again.workers) == (first.steps, first.batch_size, 8)
     assert fresh.batch_size == 4 * first.batch_size
 
@@ -107,29 +108,29 @@ def test_the_classifier_stays_frozen_and_the_callers_module_is_untouched(joint, 
     layers = joint("first").classifier.network.module
     module = nn.Sequential(nn.BatchNorm2d(1), nn.Dropout(0.5), layers).train().requires_grad_()
     before = {name: value.clone() for name, value in module.state_dict().items()}
-    bench = joint(classifier=FROM_PYTHON, given=module)
-    method = train(bench)
-    for state in (module.state_dict(), bench.classifier.network.module.state_dict()):
+    ctx = joint(classifier=FROM_PYTHON, given=module)
+    method = train(ctx)
+    for state in (module.state_dict(), ctx.classifier.network.module.state_dict()):
         assert all(torch.equal(state[name], value) for name, value in before.items())
-    assert all(parameter.grad is None for parameter in bench.classifier.network.module.parameters())
+    assert all(parameter.grad is None for parameter in ctx.classifier.network.module.parameters())
     assert module.training
     assert all(parameter.requires_grad for parameter in module.parameters())
     assert not any("classifier" in name for name in method.state_dict())
 
 
 def test_only_reconstruction_reaches_the_autoencoder(joint):
-    bench = joint()
-    method = train(bench)
-    losses = method(method.prepare(bench.loader("train").first(8)), ("consistency",))
+    ctx = joint()
+    method = train(ctx)
+    losses = method(method.prepare(ctx.train.first(8)), ("consistency",))
     sum(loss for name, loss in losses.items() if name != "reconstruction").backward()
     assert all(parameter.grad is None for parameter in method.autoencoder.parameters())
     assert method.residual.head.weight.grad.any()
 
 
 def test_an_image_that_is_past_sure_is_left_alone_when_asked_to_be_surer(joint):
-    bench = joint()
-    method = train(bench)
-    x = method.pixels(bench.loader("train").first(1))
+    ctx = joint()
+    method = train(ctx)
+    x = method.pixels(ctx.train.first(1))
 
     def edit(own, asked):
         return method.edit(x, torch.tensor([[own]]), torch.tensor([[asked]]), torch.zeros(1, dtype=int))
@@ -152,20 +153,18 @@ def test_image_residual_freezes_an_autoencoder_of_its_own_or_a_named_one(joint, 
 
 def test_patience_stops_early_with_the_best_weights(shards, tmp_path):
     settings = {"data": shards, "steps": 20, "learning_rate": 3, "schedule": "constant", "patience": 2}
-    bench = workbench("classifier", out=tmp_path, network="mlp", precision="fp32", **settings)
-    method = train(bench)
+    ctx = run_context("classifier", out=tmp_path, network="mlp", precision="fp32", **settings)
+    method = train(ctx)
     losses = [record["validation_loss"] for record in read_history(Location.of(tmp_path))]
     assert losses.index(min(losses)) == len(losses) - 3
-    assert method(method.prepare(bench.loader("val").first(1000)), ())["prediction"].item() == pytest.approx(
-        min(losses)
-    )
+    assert method(method.prepare(ctx.val.first(1000)), ())["prediction"].item() == pytest.approx(min(losses))
 
 
 def test_an_ordinary_step_never_reads_a_value_back(joint):
     """On a GPU each such read would make the host wait."""
-    bench = joint(augment=True, precision="fp32")
-    method = train(bench).train()
-    updater, batch = Updater(method, bench.settings, bench.world), bench.loader("train").first(8)
+    ctx = joint(augment=True, precision="fp32")
+    method = train(ctx).train()
+    train_step, batch = TrainStep(method, ctx.settings, ctx.env), ctx.train.first(8)
     reads = []
 
     class Spy(torch.overrides.TorchFunctionMode):
@@ -174,14 +173,25 @@ def test_an_ordinary_step_never_reads_a_value_back(joint):
             return function(*args, **kwargs or {})
 
     with Spy():
-        updater.update(method.prepare(batch), 7)
+        train_step.update(method.prepare(batch), 7)
     assert "conv2d" in reads
     assert not {"item", "tolist", "__bool__", "__float__", "__int__", "cpu", "numpy", "nonzero", "tensor"} & set(reads)
 
 
-def test_the_step_compiles_as_one_graph(joint):
-    bench = joint(precision="fp32")
-    method = train(bench)
-    inputs, wanted = method.prepare(bench.loader("train").first(4)), ("consistency",)
-    compiled = torch.compile(method, backend="eager", fullgraph=True)(inputs, wanted)
-    assert compiled["consistency"].item() == pytest.approx(method(inputs, wanted)["consistency"].item(), rel=1e-4)
+@pytest.mark.slow
+def test_the_default_methods_step_compiles_as_one_graph_and_trains_alike(joint, monkeypatch, capsys):
+    expected, real = train(joint("plain", precision="fp32")), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend="aot_eager", fullgraph=True))
+    method = train(joint(precision="fp32", compile=True))
+    assert "Compilation failed" not in capsys.readouterr().out
+    torch.testing.assert_close(method.state_dict(), expected.state_dict(), rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_compile_true_trains_on_a_cpu_as_an_uncompiled_run_does(shards, tmp_path, capsys):
+    given = {"data": shards, "network": "mlp", "steps": 5, "precision": "fp32"}
+    for compiled in (False, True):
+        train(run_context("classifier", out=tmp_path / str(compiled), compile=compiled, **given))
+    plain, compiled = ([r["loss"] for r in read_history(Location.of(tmp_path / name))] for name in ("False", "True"))
+    assert "Compilation failed" not in capsys.readouterr().out and compiled == pytest.approx(plain, rel=1e-3)

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cfx_dist.classifiers.runtime import usable_cores
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.data.pack import pack
-from cfx_dist.data.phantom import draw
+from cfx_dist.packing.pipeline import pack
+from cfx_dist.packing.sources.phantom import draw
+from cfx_dist.parallel import usable_cores
 
 CORES = usable_cores()
 DISTINCT = 200

@@ -8,10 +8,10 @@ from case import CORES
 from common import cfx
 from PIL import Image
 
+from cfx_dist.data.dataset import Split
 from cfx_dist.data.images import encode_image, fit_image, read_image
 from cfx_dist.data.manifest import Manifest
-from cfx_dist.data.split import Split
-from cfx_dist.storage import Location
+from cfx_dist.storage.location import Location
 
 BATCH = 128
 
@@ -35,10 +35,10 @@ def loading(case):
     import webdataset
     from torch.utils.data import DataLoader
 
-    from cfx_dist.data.loaders import Loader
-    from cfx_dist.training.world import World
+    from cfx_dist.data.loader import Loader
+    from cfx_dist.training.dist import DistEnv
 
-    split, device = Split.open(case.shards, "train"), World.single().device
+    split, device = Split.open(case.shards, "train"), DistEnv.single().device
 
     def rate(batches):
         def work():

@@ -10,9 +10,9 @@ from data import codec_rate
 from cfx_dist import Explainer
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.images import encode_image
-from cfx_dist.data.pack import pack
-from cfx_dist.inference.pictures import difference_png
-from cfx_dist.storage import Location
+from cfx_dist.inference.visualize import difference_png
+from cfx_dist.packing.pipeline import pack
+from cfx_dist.storage.location import Location
 
 
 def generator(case):
@@ -30,9 +30,9 @@ def explainer(case):
     import torch
 
     from cfx_dist.evaluation.baselines import LatentShift
-    from cfx_dist.inference.graph import TorchEngine
-    from cfx_dist.training.exporting import open_generator
-    from cfx_dist.training.world import World
+    from cfx_dist.inference.torch_engine import TorchEngine
+    from cfx_dist.runs.export import open_generator
+    from cfx_dist.training.dist import DistEnv
 
     ours = Explainer(generator(case))
     images = read_images(case.shards, "train", 512 if torch.cuda.is_available() else max(16, 2**20 // case.side**2))
@@ -59,16 +59,15 @@ def explainer(case):
         case.rate(partial(plain, images[:1])),
     )
     yield "One try of the strength search", case.rate(lambda: len(ours.predict(images))), "", 0
-    shift, few = (
-        TorchEngine(LatentShift(open_generator(Location.of(generator(case)), World.single())[1], None)),
-        images[: max(4, 2**18 // case.side**2) if not ours.engine.on_gpu else 64],
-    )
+    ctx, rival = open_generator(Location.of(generator(case)), DistEnv.single())
+    shift = TorchEngine(LatentShift(ctx.task, rival, None))
+    few = images[: max(4, 2**18 // case.side**2) if not ours.engine.on_gpu else 64]
     asked = few, np.full(len(few), np.nan), np.zeros(len(few), np.int64)
     yield (
         "`Explainer`, one pass",
         once,
         "batched Latent Shift",
-        case.rate(lambda: len(shift.propose(*asked).goal), False),
+        case.rate(lambda: len(shift.generate(*asked).goal), False),
     )
 
 
@@ -87,7 +86,7 @@ def prototype_search(case):
     """On digits of MNIST's size. The search takes all of its published steps, whatever the networks have learned."""
     from papers_common import trained
 
-    from cfx_dist.inference.searching import engine_for
+    from cfx_dist.inference.torch_engine import engine_for
 
     data, model = case.out / "digits", case.out / "digits-classifier"
     pack("digits", data, PackSettings(size="28"))
@@ -97,7 +96,7 @@ def prototype_search(case):
     search = engine_for(trained("prototype-search", case.out / "digits-search", **brief)[1])
     ours, images = Explainer(case.out / "digits-joint"), read_images(data, "train")
     one = images[:1], np.full(1, np.nan, np.float32), np.zeros(1, int)
-    slow = case.rate(lambda: len(search.propose(*one).goal), False)
+    slow = case.rate(lambda: len(search.generate(*one).goal), False)
     fast = case.rate(lambda: len(ours.explain(images, search=False).reached))
     yield "`Explainer` on digits of 28 px", fast, "prototype search, one image at a time", slow
 

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,12 +11,14 @@ from common import cfx, claimed, train
 from data import Files
 from torch.utils.data import DataLoader
 
-from cfx_dist.data.augment import to_bytes
-from cfx_dist.data.loaders import Batch
-from cfx_dist.storage import Location
+from cfx_dist.data.loader import Batch
+from cfx_dist.data.transforms import to_bytes
+from cfx_dist.methods.base import build_method
+from cfx_dist.runs.stages import training_data
+from cfx_dist.storage.location import Location
+from cfx_dist.training.dist import DistEnv
+from cfx_dist.training.step import TrainStep
 from cfx_dist.training.tracking import read_history
-from cfx_dist.training.updater import Updater
-from cfx_dist.training.world import World
 
 CPU_BATCH_PIXELS = 2**20  # a CPU gains nothing from a larger batch, and a step would outlast the timing
 NETWORKS = {8: (100e9, 5e-6), 64: (12.5e9, 20e-6)}  # bytes a second and latency: inside one node, and 100 Gbit/s
@@ -36,27 +39,27 @@ def joint_settings(case, out, **changes):
 
 def started(case, **changes):
     with tempfile.TemporaryDirectory() as out:
-        bench = claimed("joint", **joint_settings(case, out, **changes))
-        method = bench.build(bench.settings)
-        return bench, method, method.start(bench.survey)
+        ctx = claimed("joint", **joint_settings(case, out, **changes))
+        method = build_method(ctx.settings, ctx.task)
+        return ctx, method, method.setup(training_data(ctx)).sampling_weights
 
 
 def step(case):
-    world = World.single()
+    env = DistEnv.single()
 
     def finished(loss, count):
         loss.item()
         return count
 
-    bench, method, weights = started(case, compile=world.device.type == "cuda")
-    size, updater = bench.settings.batch_size, Updater(method, bench.settings, world)
-    batches, repeats = bench.loader("train").endless(weights, size, 0, 0, 0), 10 if world.device.type == "cuda" else 1
+    ctx, method, weights = started(case, compile=env.device.type == "cuda")
+    size, train_step = ctx.settings.batch_size, TrainStep(method, ctx.settings, env)
+    batches, repeats = ctx.train.endless(weights, size, 0, 0, 0), 10 if env.device.type == "cuda" else 1
 
     def ours():
         for _ in range(repeats):
             with torch.no_grad():
                 inputs = method.prepare(next(batches))
-            losses = updater.update(inputs, updater.steps - 1)
+            losses = train_step.update(inputs, ctx.settings.steps - 1)
         return finished(losses["loss"], repeats * size)
 
     ours()
@@ -65,14 +68,15 @@ def step(case):
     _, plain, _ = started(case, precision="fp32")
     for module in (plain, plain.classifier.network.module):
         module.to(memory_format=torch.contiguous_format)
-    plain.classifier.mixed_precision = False
-    optimiser, final = torch.optim.AdamW(plain.parameters(), 1e-5), plain.weights(1)
+    plain.classifier = replace(plain.classifier, mixed_precision=False)
+    plain.task = replace(plain.task, classifier=plain.classifier)
+    optimiser, final = torch.optim.AdamW(plain.parameters(), 1e-5), plain.loss_weights(1)
     files = iter(DataLoader(Files(case.files, "L" if case.channels == 1 else "RGB"), size, num_workers=CORES))
 
     def baseline():
         with torch.no_grad():
-            inputs = plain.prepare(Batch(to_bytes(next(files).to(world.device)), torch.empty(0), torch.empty(0)))
-        inputs["x"] = torch.empty(inputs["x"].shape, device=world.device).copy_(inputs["x"])
+            inputs = plain.prepare(Batch(to_bytes(next(files).to(env.device)), torch.empty(0), torch.empty(0)))
+        inputs["x"] = torch.empty(inputs["x"].shape, device=env.device).copy_(inputs["x"])
         total = sum(final[name] * loss for name, loss in plain(inputs, ("consistency",)).items())
         optimiser.zero_grad()
         total.backward()
@@ -82,7 +86,7 @@ def step(case):
 
     baseline()
     yield f"Training, batch {size}", fast, "eager float32 with a file loader", case.rate(baseline)
-    gradients = sum(4 * parameter.numel() for parameter in updater.parameters)
+    gradients = sum(4 * parameter.numel() for parameter in train_step.parameters)
     yield "Gradients in a step, MB", gradients / 1e6, "", 0
     for workers, link in NETWORKS.items():
         # Each of more than two workers has half of the batch.

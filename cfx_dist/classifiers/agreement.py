@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
-from scipy.stats import rankdata
+from scipy.stats import mannwhitneyu
 
-from cfx_dist.config.classifier import Outputs
-from cfx_dist.data.catalog import plain
-from cfx_dist.data.manifest import Manifest
+from cfx_dist.classifiers.outputs import Outputs
+from cfx_dist.data.manifest import Manifest, canonical_name
 
 LEAST_OF_A_CLASS = 10
 MOST_SEARCHED = 20_000  # rows, for the images of a rare class
@@ -17,10 +16,8 @@ MOST_SEARCHED = 20_000  # rows, for the images of a rare class
 
 def area_under_curve(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """The area under the ROC curve of each column of `scores` [N, K]. `truth` [N] is 1, 0 or NaN, and has both."""
-    known = ~np.isnan(truth)
-    positives, negatives = (truth == 1).sum(), (truth == 0).sum()
-    ranks = rankdata(np.nan_to_num(scores[known]), axis=0)[truth[known] == 1]
-    return (ranks.mean(0) - (positives + 1) / 2) / negatives
+    positives, negatives = (np.nan_to_num(scores[truth == value]).astype(np.float64) for value in (1, 0))
+    return mannwhitneyu(positives, negatives, method="asymptotic").statistic / (len(positives) * len(negatives))
 
 
 def is_opposed(scores: np.ndarray, truth: np.ndarray) -> bool:
@@ -48,18 +45,20 @@ def truths_of(outputs: Outputs, manifest: Manifest, labels: np.ndarray) -> np.nd
     named: dict[str, np.ndarray] = {}
     # Outputs without names are numbered, and only a softmax's numbers can be those of classes.
     own = [name for name in outputs.names if outputs.kind == "softmax" or not name.isdecimal()]
-    wanted = set(map(plain, own + outputs.sides))
+    wanted = set(map(canonical_name, own + outputs.sides))
     # The finding comes last, so that it wins where two labels have a class of one name.
     columns = sorted(zip(manifest.labels, labels.T, strict=True), key=lambda pair: pair[0].name == manifest.finding)
     for label, values in columns:
         unknown = np.where(np.isnan(values), np.float32(np.nan), np.float32(0))
         if label.kind != "classes" and not np.isnan(values).all():
-            named[plain(label.name)] = unknown + (values > (np.nanmedian(values) if label.kind == "value" else 0.5))
+            named[canonical_name(label.name)] = unknown + (
+                values > (np.nanmedian(values) if label.kind == "value" else 0.5)
+            )
         if label.kind == "binary" or outputs.kind in ("softmax", "labels"):
-            classes = enumerate(map(plain, label.classes))
+            classes = enumerate(map(canonical_name, label.classes))
             named |= {name: unknown + (values == number) for number, name in classes if name in wanted}
-    names = [outputs.sides[1]] if outputs.sides and plain(outputs.sides[1]) in named else outputs.names
-    return np.stack([named.get(plain(name), np.full(len(labels), np.nan, np.float32)) for name in names], 1)
+    names = [outputs.sides[1]] if outputs.sides and canonical_name(outputs.sides[1]) in named else outputs.names
+    return np.stack([named.get(canonical_name(name), np.full(len(labels), np.nan, np.float32)) for name in names], 1)
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class Agreement:
 
     accuracy: float  # balanced: each class counts alike
     area: float  # under the ROC curve
-    evidence: int  # images of the rarer classes
+    support: int  # images of the rarer classes
 
     @property
     def total(self) -> float:

@@ -10,20 +10,21 @@ from cfx_dist import console
 from cfx_dist.classifiers.agreement import (
     LEAST_OF_A_CLASS,
     MOST_SEARCHED,
+    Agreement,
     agreement,
     are_independent,
     better_order,
     rows_of_each_class,
     truths_of,
 )
-from cfx_dist.classifiers.alternatives import better_preprocessing
-from cfx_dist.classifiers.classifier import Classifier
 from cfx_dist.classifiers.description import Description, as_settings
-from cfx_dist.classifiers.gradients import gradient_problem
-from cfx_dist.classifiers.loading import SAMPLE, resolved_preprocessing
-from cfx_dist.config.classifier import PREPROCESSING, ClassifierSettings, Outputs
-from cfx_dist.data.augment import to_float
-from cfx_dist.data.loaders import Loader
+from cfx_dist.classifiers.factory import SAMPLE, resolved_preprocessing
+from cfx_dist.classifiers.frozen import Classifier, gradient_problem
+from cfx_dist.classifiers.outputs import Outputs
+from cfx_dist.classifiers.preprocessing_search import better_preprocessing
+from cfx_dist.config.classifier import PREPROCESSING, ClassifierSettings
+from cfx_dist.data.loader import Loader
+from cfx_dist.data.transforms import to_float
 from cfx_dist.errors import UserError
 
 BATCH = 64
@@ -47,12 +48,12 @@ def check_classifier(classifier: Classifier, settings: ClassifierSettings, train
     yes_or_no = batch.labels[:, [label.kind == "binary" for label in split.manifest.labels]]
     _check_kind(classifier, settings, scores.cpu().numpy(), yes_or_no.cpu().numpy(), truths)
 
-    found = agreement(outputs, log_odds.cpu().numpy(), truths) if settings.check_accuracy else None
+    found = None
     if settings.check_accuracy:
-        _check_other_readings(classifier, settings, preprocessing, batch.images, log_odds.cpu().numpy(), truths)
+        found = _best_agreement(classifier, settings, preprocessing, batch.images, log_odds.cpu().numpy(), truths)
     _check_all_classes_occur(classifier, log_odds, train)
     if found and found.area < 1 - AT_CHANCE and outputs.kind == "binary":
-        classes = ",".join(outputs.side_name(0, positive) for positive in (True, False))
+        classes = ",".join(outputs.class_name(0, positive) for positive in (True, False))
         raise UserError(
             f"The classifier's output is the opposite of its name ({found}). Set classifier.names={classes}. "
             f"{_OTHER_TASK}"
@@ -66,15 +67,15 @@ def check_classifier(classifier: Classifier, settings: ClassifierSettings, train
         console.say(f"Against the labels of {len(rows):,} training images: {found}.")
 
 
-def _check_other_readings(
+def _best_agreement(
     classifier: Classifier,
     settings: ClassifierSettings,
     preprocessing: dict[str, Any],
     images: Tensor,
     log_odds: np.ndarray,
     truths: np.ndarray,
-) -> None:
-    """Stop if the labels clearly favour another preprocessing, or another order of the outputs."""
+) -> Agreement | None:
+    """That of the classifier as it is read. Stops if the labels clearly favour another preprocessing or order."""
     outputs, found, better = classifier.outputs, agreement(classifier.outputs, log_odds, truths), None
     if found and not _knows_its_input(classifier, settings):
         either_way = outputs.kind == "binary" and not settings.names and "sides" not in classifier.network.hints
@@ -93,6 +94,7 @@ def _check_other_readings(
             f"({better[0]}) than as it is read now ({found}). Give the preprocessing that it was trained with. "
             "If you are sure of the present one, set classifier.check_accuracy=false."
         )
+    return found
 
 
 def _knows_its_input(classifier: Classifier, settings: ClassifierSettings) -> bool:
@@ -124,38 +126,38 @@ def _check_kind(
 def _check_all_classes_occur(classifier: Classifier, log_odds: Tensor, train: Loader) -> None:
     """Reads on until every explained class has been predicted, which for a rare finding takes many images."""
     batches = train.read(np.arange(len(train.split))[SAMPLE:MOST_SEARCHED], BATCH)
-    while _missing_answer(classifier.outputs, log_odds) and (batch := next(batches, None)):
+    while _missing_class(classifier.outputs, log_odds) and (batch := next(batches, None)):
         log_odds = torch.cat([log_odds, classifier(to_float(batch.images))])
-    check_answers(classifier, log_odds)
+    check_predictions(classifier, log_odds)
 
 
-def check_answers(classifier: Classifier, log_odds: Tensor) -> None:
+def check_predictions(classifier: Classifier, log_odds: Tensor) -> None:
     if not log_odds.isfinite().all():
         raise UserError(f"The classifier's output is not finite for some training images. Perhaps {_OTHER_INPUT}.")
-    if missing := _missing_answer(classifier.outputs, log_odds):
-        output, answer = missing
+    if missing := _missing_class(classifier.outputs, log_odds):
+        output, name = missing
         values = classifier.readout.to_value(log_odds)[:, output]
         fix = "set its operating point with classifier.threshold (a rare finding's may be 0.08)"
         if classifier.outputs.kind == "softmax":
             fix = "choose classes that occur, with classifier.outputs"
         raise UserError(
-            f"The classifier never answers '{answer}' on {len(values):,} training images: that output stays between "
+            f"The classifier never answers '{name}' on {len(values):,} training images: that output stays between "
             f"{values.min():.3g} and {values.max():.3g}. Either {fix}, or {_OTHER_INPUT}."
         )
 
 
-def _missing_answer(outputs: Outputs, log_odds: Tensor) -> tuple[int, str] | None:
-    for output in outputs.explained:
-        if outputs.kind == "softmax":
-            if not (log_odds.argmax(1) == output).any():
-                return output, outputs.names[output]
-        elif len(seen := (log_odds[:, output] > 0).unique()) < 2:
-            return output, outputs.side_name(output, not seen.item())
+def _missing_class(outputs: Outputs, log_odds: Tensor) -> tuple[int, str] | None:
+    """A class that is never predicted: its output, and its name."""
+    for output in outputs.scored:
+        predicted = outputs.predicted_class(log_odds.nan_to_num().cpu().numpy(), output)
+        for index, name in outputs.class_names(output).items():
+            if index not in predicted:
+                return index if outputs.kind == "softmax" else output, name
     return None
 
 
-def _check_function(classifier: Classifier, x: Tensor, answers: Tensor) -> None:
-    if not torch.allclose(classifier(x[:3]), answers[:3], atol=0.02, rtol=0.02, equal_nan=True):
+def _check_function(classifier: Classifier, x: Tensor, log_odds: Tensor) -> None:
+    if not torch.allclose(classifier(x[:3]), log_odds[:3], atol=0.02, rtol=0.02, equal_nan=True):
         raise UserError(
             "The classifier answers differently for the same image in another batch, so it was probably saved in "
             "training mode, with dropout or batch statistics on. Call `model.eval()` and export it again."

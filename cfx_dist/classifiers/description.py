@@ -5,9 +5,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
-from cfx_dist.config.classifier import Outputs
+from cfx_dist.classifiers.factory import resolved_preprocessing
+from cfx_dist.classifiers.frozen import Classifier
+from cfx_dist.classifiers.outputs import Outputs
+from cfx_dist.config.classifier import ClassifierSettings
+from cfx_dist.data.loader import Loader
 from cfx_dist.data.manifest import Label, Manifest
+
+VALIDATION_IMAGES = 1000
 
 
 @dataclass(frozen=True)
@@ -38,13 +45,18 @@ class Description:
     def reading(self) -> str:
         outputs = self.outputs
         lines = [f"Preprocessing: {as_settings(self.preprocessing) or 'none'}", f"Kind of output: {outputs.kind}"]
-        if outputs.kind == "softmax":
-            lines.append(f"Classes: {', '.join(outputs.names[output] for output in outputs.explained)}")
-        else:
-            for output in outputs.explained:
-                below, above = (outputs.side_name(output, up) for up in (False, True))
-                lines.append(f"Classes: {below}, {above} (above {outputs.thresholds[output]:.3g})")
+        for output in outputs.scored:
+            threshold = "" if outputs.kind == "softmax" else f" (above {outputs.thresholds[output]:.3g})"
+            lines.append(f"Classes: {', '.join(outputs.class_names(output).values())}{threshold}")
         return "\n".join(lines)
+
+
+@torch.no_grad()
+def describe_classifier(classifier: Classifier, settings: ClassifierSettings, validation: Loader) -> Description:
+    manifest, labels = validation.split.manifest, validation.split.labels[:VALIDATION_IMAGES]
+    log_odds = torch.cat([classifier(x) for x in validation.floats(VALIDATION_IMAGES)]).cpu().numpy()
+    tables = confusion_tables(classifier.outputs, manifest, log_odds, labels)
+    return Description(resolved_preprocessing(settings, classifier, manifest.shape), classifier.outputs, tables)
 
 
 def as_settings(values: dict[str, Any], prefix: str = "") -> str:
@@ -58,10 +70,9 @@ def as_settings(values: dict[str, Any], prefix: str = "") -> str:
 def confusion_tables(outputs: Outputs, manifest: Manifest, log_odds: np.ndarray, labels: np.ndarray) -> list[Confusion]:
     """One for a softmax, and otherwise one for each explained output that has a packed label."""
     tables = []
-    for output in outputs.explained[:1] if outputs.kind == "softmax" else outputs.explained:
-        classes, predicted = outputs.names, log_odds.argmax(1)
-        if outputs.kind != "softmax":
-            classes, predicted = [outputs.side_name(output, up) for up in (False, True)], log_odds[:, output] > 0
+    for output in outputs.scored:
+        classes = outputs.names if outputs.kind == "softmax" else list(outputs.class_names(output).values())
+        predicted = outputs.predicted_class(np.nan_to_num(log_odds), output)
         if (label := _matching_label(outputs, output, classes, manifest)) is None:
             continue
         values = labels[:, manifest.labels.index(label)]
@@ -72,7 +83,7 @@ def confusion_tables(outputs: Outputs, manifest: Manifest, log_odds: np.ndarray,
         true_classes = (label.classes or [f"not {label.name}", label.name]) if own else classes
         truth = values[known] > outputs.thresholds[output] if label.kind == "value" else values[known]
         true = pd.Series(np.array(true_classes)[truth.astype(int)], name="label")
-        guessed = pd.Series(np.array(classes)[predicted[known].astype(int)], name="predicted")
+        guessed = pd.Series(np.array(classes)[predicted[known]], name="predicted")
         accuracy = float((true == guessed).mean()) if set(true) <= set(classes) else None
         tables.append(Confusion(label.name, pd.crosstab(true, guessed), accuracy))
     return tables

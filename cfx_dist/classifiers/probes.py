@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cfx_dist.config.classifier import Outputs
+from cfx_dist.classifiers.outputs import Outputs
 
 PROBES = 12
 TOLERANCE = 0.005  # of the largest score: other devices and libraries round differently
@@ -26,7 +26,7 @@ def probe_images(shape: Sequence[int]) -> np.ndarray:
 
 def as_probe(outputs: Outputs, log_odds: np.ndarray, returns: str) -> Probe:
     """The explained outputs' logits, or a regressor's values."""
-    scores = np.nan_to_num(log_odds * np.array(outputs.units) + np.array(outputs.offsets))[:, outputs.explained]
+    scores = np.nan_to_num(outputs.to_scores(log_odds))[:, outputs.explained]
     return (scores if outputs.kind == "regression" else scores.clip(-SATURATED[returns], SATURATED[returns])).tolist()
 
 

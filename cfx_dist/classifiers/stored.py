@@ -5,16 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from cfx_dist.checksums import read_checksums
-from cfx_dist.classifiers.classifier import Classifier
-from cfx_dist.classifiers.forms import anchored, runs_code
+from cfx_dist.classifiers.formats import runs_code
+from cfx_dist.classifiers.frozen import Classifier
+from cfx_dist.classifiers.import_path import absolute
 from cfx_dist.classifiers.probes import Probe, as_probe, is_same_classifier, probe_images
-from cfx_dist.classifiers.timm_models import is_timm_name
 from cfx_dist.config.classifier import FROM_PYTHON, ClassifierSettings
-from cfx_dist.data.augment import to_float
-from cfx_dist.data.tensors import RETRAIN
+from cfx_dist.data.transforms import to_float
 from cfx_dist.errors import DamagedFileError, UserError
-from cfx_dist.storage import Location
+from cfx_dist.nets.backbones import is_timm_name
+from cfx_dist.storage.checksums import read_checksums
+from cfx_dist.storage.location import Location
+from cfx_dist.storage.tensors import RETRAIN
 
 CLASSIFIER_COPY = "classifier.onnx"
 
@@ -49,13 +50,13 @@ class StoredClassifier:
         copy, listed = run / CLASSIFIER_COPY, (read_checksums(run) or {}).get(CLASSIFIER_COPY)
         if path:
             # The run's weights, loaded over another model, would make it pass for the run's own.
-            path = path if path == FROM_PYTHON else anchored(path)
+            path = path if path == FROM_PYTHON else absolute(path)
             weights = weights or (stored.weights if path == stored.path else None)
-            return StoredClassifier(run, stored.but(path=path, weights=weights), False)
+            return StoredClassifier(run, stored.replace(path=path, weights=weights), False)
         if not weights and (listed or copy.exists()):
             if listed and not copy.has_sha256(listed):
                 raise DamagedFileError(copy, RETRAIN)
-            return StoredClassifier(run, stored.but(path=str(copy), weights=None, key=None), True)
+            return StoredClassifier(run, stored.replace(path=str(copy), weights=None, key=None), True)
         if stored.path == FROM_PYTHON:
             raise UserError(f"The classifier of {run} was a Python object. Name it with --classifier module:function.")
         if runs_code(stored.path):
@@ -65,7 +66,7 @@ class StoredClassifier:
             )
         if not (Location.of(stored.path).exists() or is_timm_name(stored.path)):
             raise UserError(f"The classifier of {run} is no longer at {stored.path}. Name it with --classifier.")
-        return StoredClassifier(run, stored.but(weights=weights or stored.weights), False)
+        return StoredClassifier(run, stored.replace(weights=weights or stored.weights), False)
 
     def require_same(
         self, classifier: Classifier, fingerprint: str | None, stored: Probe | None, found: Probe | None

@@ -1,11 +1,17 @@
 """The one validation that files, overrides, Tune trials and Python callers all pass through."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from cfx_dist.errors import UserError, suggest
+
+PATH_KEYS = (
+    *("data", "out", "autoencoder", "lpips_weights", "path", "weights"),
+    *("classifier", "classifier_weights", "training_data", "realism_autoencoder"),
+)
+"""The settings, of any command, that name a file or a folder."""
 
 
 def _listed(value: Any) -> Any:
@@ -40,6 +46,21 @@ def _rising_pair(values: list[float]) -> list[float]:
 BlackAndWhite = Annotated[list[float], Repeated, AfterValidator(_rising_pair)]
 
 
+def is_path(key: str) -> bool:
+    return key.rpartition(".")[2] in PATH_KEYS
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested settings as dotted keys, with `classifier` spelled out as `classifier.path`."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}.{inner}": item for inner, item in flatten(value).items()}
+        else:
+            flat["classifier.path" if key == "classifier" else key] = value
+    return flat
+
+
 class Settings(BaseModel):
     """Immutable settings. A field's docstring is its help text."""
 
@@ -54,9 +75,20 @@ class Settings(BaseModel):
         except ValidationError as error:
             raise UserError("\n".join(cls._explain(problem) for problem in error.errors())) from None
 
-    def but(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed."""
         return self.parse(self.model_dump() | changes)
+
+    def dotted(self) -> dict[str, Any]:
+        return flatten(self.model_dump())
+
+    def paths(self) -> dict[str, str]:
+        return {key: value for key, value in self.dotted().items() if value and is_path(key)}
+
+    def with_paths(self, change: Callable[[str], str]) -> Self:
+        nested = {key: value.with_paths(change) for key, value in self if isinstance(value, Settings)}
+        own = {key: change(value) for key, value in self if isinstance(value, str) and is_path(key)}
+        return self.replace(**nested, **own)
 
     @classmethod
     def dotted_keys(cls) -> list[str]:
@@ -88,3 +120,13 @@ def explain_flags(error: ValidationError) -> str:
     """For settings that were given as a command's options."""
     flags = [f"--{problem['loc'][0]} ".replace("_", "-") if problem["loc"] else "" for problem in error.errors()]
     return "\n".join(map(_refusal, flags, error.errors()))
+
+
+def parse_overrides(arguments: Iterable[str]) -> dict[str, str]:
+    overrides = {}
+    for argument in arguments:
+        key, separator, value = argument.partition("=")
+        if not separator or not key:
+            raise UserError(f"'{argument}' is not a setting. Write settings as key=value, such as steps=2000.")
+        overrides[key] = value
+    return overrides

@@ -1,9 +1,8 @@
 """How to find, feed and read the classifier that is to be explained."""
 
-import math
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from cfx_dist.config.base import Floats, Listed, Names, Settings
 
@@ -46,31 +45,3 @@ class ClassifierSettings(Settings):
     """The operating threshold of each explained output. Default: 0.5, or a regressor's median."""
     check_accuracy: bool = True
     """Stop when the packed labels show that the model is misread. Turn off if they are for another task."""
-
-
-class Outputs(BaseModel):
-    """What a classifier's K outputs mean. Stored in runs and ONNX files.
-
-    The product works in log-odds `t`, with 0 on the decision boundary: `t = (score - offset) / unit`, where the
-    score is a logit (one class against the rest for a softmax) or a regressor's value.
-    """
-
-    kind: Kind
-    names: list[str]
-    sides: list[str] = []  # for `binary`: the names of the negative and the positive answer
-    explained: list[int]
-    thresholds: list[float]  # probabilities, or a regressor's values
-    units: list[float]  # 1, or a third of the spread of a regressor's values
-
-    @property
-    def offsets(self) -> list[float]:
-        return [t if self.kind == "regression" else math.log(t / (1 - t)) for t in self.thresholds]
-
-    def side_name(self, output: int, positive: bool) -> str:
-        """What to call the answer on one side of an output's threshold."""
-        name = self.names[output]
-        if self.kind == "regression":
-            return f"{name} {'above' if positive else 'below'} {self.thresholds[output]:.3g}"
-        if self.sides:
-            return self.sides[positive]
-        return name if positive else f"not {name}"

@@ -1,15 +1,30 @@
-"""The options of `cfx evaluate`, `cfx explain` and `cfx tune`."""
+"""The options of `cfx evaluate`, `cfx explain` and `cfx export`."""
 
-from typing import Any, Literal, Self
+from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from cfx_dist.config.base import BlackAndWhite, Settings, Words
 
 SplitName = Literal["train", "val", "test"]
+Precision = Literal["fp32", "fp16"]
 
 
-class EvaluateSettings(Settings):
+class MovedInputs(Settings):
+    training_data: str | None = None
+    """Where the run's data is now, if it has moved."""
+    classifier: str | None = None
+    """The run's classifier, if it has moved or is code that the run holds no copy of."""
+    classifier_weights: str | None = None
+    """Its weights, if they have moved or `--classifier` names it in another place."""
+
+
+class ExportSettings(MovedInputs):
+    precision: Precision = "fp32"
+    """Of the generator's layers. The classifier stays fp32."""
+
+
+class EvaluateSettings(MovedInputs):
     baselines: Words = Field(default_factory=list)
     """Also score these: pixel-attack, swap, latent-shift, or all three; and prototypes, which is slow."""
     autoencoder: str | None = None
@@ -28,12 +43,6 @@ class EvaluateSettings(Settings):
     """Whether the report shows pictures made from the data. Default: as in the run."""
     download: bool = False
     """Fetch the pretrained weights for LPIPS and realism from huggingface.co, if they are not on this machine."""
-    training_data: str | None = None
-    """Where the run's data is now, if it has moved."""
-    classifier: str | None = None
-    """The run's classifier, if it has moved or is code that the run holds no copy of."""
-    classifier_weights: str | None = None
-    """Its weights, if they have moved or `--classifier` names it in another place."""
 
 
 class ExplainSettings(Settings):
@@ -59,30 +68,3 @@ class ExplainSettings(Settings):
     """For a `prototype-search` run: the most time for one batch of images. Default: the run's own."""
     workers: PositiveInt | None = None
     """Ray Data actors. Default: none outside a cluster, and on one, an actor for each GPU or each CPU."""
-
-
-class SweepSettings(Settings):
-    trials: PositiveInt = 16
-    """How many settings to try, the defaults included."""
-    minutes: PositiveFloat | None = None
-    """Stop the trials after this long. The same command again goes on."""
-    edit_price: NonNegativeFloat = 2.0
-    """A trial's score is its confirmed flip rate, less this times its mean edit."""
-
-
-class Dimension(Settings):
-    """The values that one setting may take in a sweep."""
-
-    low: float | None = None
-    high: float | None = None
-    log: bool = False
-    choices: list[Any] | None = Field(None, min_length=1)
-
-    @model_validator(mode="after")
-    def _one_form(self) -> Self:
-        if self.choices is None:
-            if self.low is None or self.high is None or self.low >= self.high or (self.log and self.low <= 0):
-                raise ValueError("give `choices`, or a `low` below a `high` (and above 0 with `log: true`)")
-        elif self.low is not None or self.high is not None:
-            raise ValueError("give `choices` or a range, not both")
-        return self

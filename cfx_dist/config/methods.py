@@ -1,11 +1,12 @@
 """Each method's own settings, and how their defaults follow from the size of the images."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from cfx_dist.config.base import Listed, Names
-from cfx_dist.config.run import SMALL_SIDE, DataFacts, GeneratorSettings, RunSettings
+from cfx_dist.config.run import SMALL_SIZE, Auto, DataInfo, GeneratorSettings, RunSettings
 from cfx_dist.errors import UserError
 
 # fmt: off
@@ -18,38 +19,36 @@ _SIZES = {  # by the longest side that each serves
     10**9: (4, [32, 64, 128, 128], 16, 128, 4, 2, 128, 3000, 1e-3, 3.0, 0.4, 25.0, 5.0),
 }
 # fmt: on
-AUTOENCODER_SHAPE = _SIZE_KEYS[:3]
-DECODER_SIDE = 32  # At low effort, large images get the 96 px networks behind a stem that shrinks them to about this.
+DECODER_SIZE = 32  # At low effort, large images get the 96 px networks behind a stem that shrinks them to about this.
 
 
-def _size(side: int) -> dict[str, Any]:
-    return dict(zip(_SIZE_KEYS, next(row for most, row in _SIZES.items() if side <= most), strict=True))
+def _defaults_for(size: int) -> dict[str, Any]:
+    return dict(zip(_SIZE_KEYS, next(row for most, row in _SIZES.items() if size <= most), strict=True))
 
 
 class ClassifierTrainingSettings(RunSettings):
-    method: Literal["classifier"] = "classifier"
-    """Which networks and losses to train."""
     network: str = "cnn"
     """`cnn` (small), `mlp`, a timm architecture such as `resnet18`, or a pretrained one: `timm/resnet18.a1_in1k`."""
     labels: Names | None = None
     """The packed labels to learn. Several must all be yes-or-no labels. Default: the data's finding."""
 
-    def defaults(self, data: DataFacts) -> dict[str, Any]:
-        small = self.network in ("cnn", "mlp")
-        values = super().defaults(data) | {"steps": 600, "learning_rate": 2e-3 if small else 1e-3}
-        if self.reduced(data):
+    @classmethod
+    def defaults(cls, data: DataInfo, given: Mapping[str, Any]) -> dict[str, Any]:
+        small = given["network"] in ("cnn", "mlp")
+        values = super().defaults(data, given) | {"steps": 600, "learning_rate": 2e-3 if small else 1e-3}
+        if data.is_reduced(given["effort"]):
             values |= {"batch_size": 32} if small else {"batch_size": 16, "steps": 300}
         return values
 
 
-class AutoencoderShape(RunSettings):
-    SHAPE: ClassVar = AUTOENCODER_SHAPE
+class AutoencoderSettings(RunSettings):
+    SHAPE: ClassVar = _SIZE_KEYS[:3]
 
-    stem: Annotated[int, Field(ge=1, le=64)] | None = None
+    stem: Auto[Annotated[int, Field(ge=1, le=64)]]
     """Stride of the first convolution. This and the sizes below default by image size."""
-    widths: Annotated[list[PositiveInt], Listed, Field(min_length=1)] | None = None
+    widths: Auto[Annotated[list[PositiveInt], Listed, Field(min_length=1)]]
     """Channels at each resolution; each one after the first halves the grid."""
-    latent_channels: PositiveInt | None = None
+    latent_channels: Auto[PositiveInt]
     """Channels of the latent grid."""
     latent_noise: NonNegativeFloat = 0.3
     """Noise added to the latent before it is decoded, which keeps the decoder smooth."""
@@ -60,83 +59,71 @@ class AutoencoderShape(RunSettings):
     lpips_weights: str | None = None
     """LPIPS' backbone: a file with torchvision's AlexNet or VGG-16, or a Hub id such as timm/vgg16.tv_in1k."""
 
-    def defaults(self, data: DataFacts) -> dict[str, Any]:
-        if not data.side:
-            raise UserError(f"data holds vectors, and `{self.method}` needs images. Use a thesis/ recipe instead.")
-        size = _size(data.side)
-        if self.reduced(data):
-            size |= {key: value for key, value in _size(SMALL_SIDE).items() if not key.endswith("_weight")}
-            size["stem"] = min(round(data.side / DECODER_SIDE), 64)
-        return super().defaults(data) | {key: value for key, value in size.items() if key in type(self).model_fields}
+    @classmethod
+    def defaults(cls, data: DataInfo, given: Mapping[str, Any]) -> dict[str, Any]:
+        if not data.size:
+            raise UserError(f"data holds vectors, and `{given['method']}` needs images. Use a thesis/ recipe instead.")
+        size = _defaults_for(data.size)
+        if data.is_reduced(given["effort"]):
+            size |= {key: value for key, value in _defaults_for(SMALL_SIZE).items() if not key.endswith("_weight")}
+            size["stem"] = min(round(data.size / DECODER_SIZE), 64)
+        return super().defaults(data, given) | {key: value for key, value in size.items() if key in cls.model_fields}
 
 
-class AutoencoderSettings(AutoencoderShape):
-    method: Literal["autoencoder"] = "autoencoder"
-    """Which networks and losses to train."""
-
-
-class ResidualSettings(AutoencoderShape, GeneratorSettings):
-    trunk_width: Annotated[int, Field(gt=0, multiple_of=8)] | None = None
+class ResidualSettings(AutoencoderSettings, GeneratorSettings):
+    trunk_width: Auto[Annotated[int, Field(gt=0, multiple_of=8)]]
     """Channels of the prior and of the residual."""
-    trunk_blocks: PositiveInt | None = None
+    trunk_blocks: Auto[PositiveInt]
     """Depth of the prior and of the residual."""
-    transport_steps: PositiveInt | None = None
+    transport_steps: Auto[PositiveInt]
     """Euler steps each way when the prior moves a latent."""
     prior_weight: NonNegativeFloat = 1
     """Of the prior's flow-matching loss."""
-    follow_weight: NonNegativeFloat | None = None
+    follow_weight: Auto[NonNegativeFloat]
     """Holds the edit close to how real images differ. Raise it if flips are not confirmed."""
     consistency_weight: NonNegativeFloat = 1
     """Makes the classifier give the answer that was asked for. Raise it if too few images flip."""
-    gate_weight: NonNegativeFloat | None = None
+    gate_weight: Auto[NonNegativeFloat]
     """The price of the area that is edited. Raise it for more local edits."""
-    energy_weight: NonNegativeFloat | None = None
+    energy_weight: Auto[NonNegativeFloat]
     """The price of the squared edit, paid by the gate. Raise it if a bright marker is edited along with the finding."""
-    edit_weight: NonNegativeFloat | None = None
+    edit_weight: Auto[NonNegativeFloat]
     """The price of the mean absolute edit. Raise it for smaller edits."""
     drift_weight: NonNegativeFloat = 1
     """With several independent outputs: the price of moving the others."""
-    detail_bands: Annotated[int, Field(ge=0, le=5)] | None = None
+    detail_bands: Auto[Annotated[int, Field(ge=0, le=5)]]
     """Octaves of an image's own fine detail that an edit may sharpen or soften. Default: 3 above 96 px, or 0."""
-    clipping_weight: NonNegativeFloat | None = None
+    clipping_weight: Auto[NonNegativeFloat]
     """The price of taking pixels most of the way to black or white. Raise it if edits look burnt."""
-    clipping_limit: Annotated[float, Field(ge=0, le=1)] | None = None
+    clipping_limit: Auto[Annotated[float, Field(ge=0, le=1)]]
     """The share of an image that the strength search may turn black or white. Default: 0.02 above 96 px, or 1."""
-    consistency_margin: Annotated[float, Field(gt=0, le=12)] | None = None
+    consistency_margin: Auto[Annotated[float, Field(gt=0, le=12)]]
     """Log-odds past this meet any target that lies further out, so edits stop there. Default: 4 above 96 px, or 12."""
-    consistency_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    consistency_share: Auto[Annotated[float, Field(gt=0, le=1)]]
     """The share of each batch that goes through the classifier. Default: 0.25 at low effort above 96 px, or 1."""
 
-    def defaults(self, data: DataFacts) -> dict[str, Any]:
-        large = data.side > SMALL_SIDE
-        return super().defaults(data) | {
+    @classmethod
+    def defaults(cls, data: DataInfo, given: Mapping[str, Any]) -> dict[str, Any]:
+        large = data.size > SMALL_SIZE
+        return super().defaults(data, given) | {
             "detail_bands": 3 if large else 0,
             "clipping_weight": 30.0 if large else 0.0,
             "clipping_limit": 0.02 if large else 1.0,
             "consistency_margin": 4.0 if large else 12.0,
-            "consistency_share": 0.25 if self.reduced(data) else 1.0,
+            "consistency_share": 0.25 if data.is_reduced(given["effort"]) else 1.0,
         }
 
 
-class JointSettings(ResidualSettings):
-    method: Literal["joint"] = "joint"
-    """Which networks and losses to train."""
-
-
 class ImageResidualSettings(ResidualSettings):
-    method: Literal["image-residual"] = "image-residual"
-    """Which networks and losses to train."""
+    FIRST_STAGE: ClassVar = "autoencoder"
+
     autoencoder: str | None = None
     """A run of the `autoencoder` recipe, whose shape is then used. Default: train one first, inside `out`."""
 
-    def first_stage(self) -> type[RunSettings]:
-        return AutoencoderSettings
-
 
 class DistillationSettings(RunSettings):
-    """For the twins and the student, which a generator's run trains by itself."""
+    """For the surrogates and the student, which a generator's run trains by itself."""
 
-    method: Literal["distillation"] = "distillation"
     networks: list[str]
     role: Literal["twins", "student"]
-    side: int = 0  # that the networks shrink images to; 0 leaves them as packed
+    size: int  # that the networks shrink images to; 0 leaves them as packed

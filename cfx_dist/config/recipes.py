@@ -1,20 +1,35 @@
-"""From a recipe's name or file, and `key=value` overrides, to validated settings."""
+"""Recipes: from a name or file and `key=value` overrides to validated settings, and back to text."""
 
+import json
 import os
-from collections.abc import Iterable, Mapping
+import textwrap
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic.fields import FieldInfo
 
-from cfx_dist.config.registry import METHOD_SETTINGS
-from cfx_dist.config.run import RunSettings
+from cfx_dist.config.base import Settings, flatten, is_path
+from cfx_dist.config.registry import settings_class
+from cfx_dist.config.run import JobSettings, RunSettings, UnresolvedSettings, unresolved_class
 from cfx_dist.errors import UserError, suggest
-from cfx_dist.storage import Location
+from cfx_dist.storage.location import Location
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 MAX_YAML_BYTES = 100_000
 MAX_YAML_DEPTH = 10
+# What format 1 did, in the settings that it lacks.
+FORMAT_1 = {
+    "effort": "high",
+    "twin_size": 0,
+    "detail_bands": 0,
+    "consistency_margin": 12.0,
+    "consistency_share": 1.0,
+    "clipping_weight": 0.0,
+    "clipping_limit": 1.0,
+    "classifier.channel_order": "rgb",
+}
 
 
 def packaged(folder: Path = RECIPES) -> dict[str, Path]:
@@ -51,41 +66,10 @@ class _TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def parse_overrides(arguments: Iterable[str]) -> dict[str, str]:
-    overrides = {}
-    for argument in arguments:
-        key, separator, value = argument.partition("=")
-        if not separator or not key:
-            raise UserError(f"'{argument}' is not a setting. Write settings as key=value, such as steps=2000.")
-        overrides[key] = value
-    return overrides
-
-
-def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested settings as dotted keys, with `classifier` spelled out as `classifier.path`."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            flat |= {f"{key}.{inner}": item for inner, item in flatten(value).items()}
-        else:
-            flat["classifier.path" if key == "classifier" else key] = value
-    return flat
-
-
-def method_settings(values: Mapping[str, Any]) -> type[RunSettings]:
-    method = str(values.get("method"))
-    if method not in METHOD_SETTINGS:
-        raise UserError(f"method={method}: a recipe must name its method. {suggest(method, METHOD_SETTINGS)}")
-    return METHOD_SETTINGS[method]
-
-
-def build_settings(*layers: Mapping[str, Any]) -> RunSettings:
-    """Settings from mappings, each overriding those before it."""
-    flat: dict[str, Any] = {}
-    for layer in layers:
-        flat |= flatten(layer)
+def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Mappings as one, each overriding those before it, with the classifier's settings nested."""
     nested: dict[str, Any] = {}
-    for key, given in flat.items():
+    for key, given in (item for layer in layers for item in flatten(layer).items()):
         value = os.fspath(given) if isinstance(given, os.PathLike) else given
         if isinstance(value, str) and value in ("null", "~"):
             value = None
@@ -94,7 +78,29 @@ def build_settings(*layers: Mapping[str, Any]) -> RunSettings:
             nested.setdefault(outer, {})[inner] = value
         else:
             nested[key] = value
-    return method_settings(flat).parse(nested)
+    return nested
+
+
+def build_settings(*layers: Mapping[str, Any]) -> UnresolvedSettings:
+    values = _merged(*layers)
+    return unresolved_class(settings_class(values.get("method"))).parse(values)
+
+
+def filled_from(stored: Mapping[str, Any], settings: UnresolvedSettings, keys: list[str]) -> UnresolvedSettings:
+    """`settings` with the `stored` values for those of `keys` that it leaves open."""
+    values = settings.dotted()
+    return build_settings(values, {key: stored.get(key) for key in keys if values.get(key, "") is None})
+
+
+def restore_settings(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> RunSettings:
+    """Resolved settings that were stored, by this release or an earlier one."""
+    return settings_class(stored.get("method")).parse(_merged(added_since(stored), stored, overrides))
+
+
+def added_since(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that a run's or a sweep's `stored` settings imply, if they are of format 1."""
+    keys = settings_class(stored.get("method")).dotted_keys()
+    return {} if "effort" in stored else {key: value for key, value in FORMAT_1.items() if key in keys}
 
 
 def read_recipe(recipe: str | os.PathLike[str]) -> dict[str, Any]:
@@ -106,10 +112,40 @@ def read_recipe(recipe: str | os.PathLike[str]) -> dict[str, Any]:
     return read_yaml(file)
 
 
-def load_settings(recipe: str | os.PathLike[str], overrides: Mapping[str, Any]) -> RunSettings:
+def load_settings(recipe: str | os.PathLike[str], overrides: Mapping[str, Any]) -> UnresolvedSettings:
     return build_settings(read_recipe(recipe), overrides)
 
 
-def to_yaml(settings: RunSettings) -> str:
+def to_yaml(settings: JobSettings) -> str:
     values = settings.model_dump(exclude_none=True)
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+
+def list_recipes() -> str:
+    recipes = packaged()
+    width = max(map(len, recipes))
+    summaries = {name: file.read_text().partition("\n")[0].lstrip("# ") for name, file in recipes.items()}
+    return "\n".join(f"{name:{width}}  {summary}" for name, summary in summaries.items())
+
+
+def describe_recipe(name: str) -> str:
+    """The recipe as YAML that `cfx train` takes. A value of null is chosen for you."""
+    given = flatten(read_recipe(name))
+    fields, lines = dict(_fields(unresolved_class(settings_class(given.get("method"))))), []
+    for key in sorted(fields, key=lambda key: key in RunSettings.OPERATIONAL and not is_path(key)):  # hardware last
+        field = fields[key]
+        lines += [f"# {line}" for line in textwrap.wrap(" ".join((field.description or "").split()), 108)]
+        if key not in given and field.is_required():
+            lines.append(f"# {key}: (required)")
+        else:
+            value = given.get(key, field.get_default(call_default_factory=True))
+            lines.append(f"{key}: {value if isinstance(value, str) else json.dumps(value)}")
+    return "\n".join(lines)
+
+
+def _fields(kind: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for key, field in kind.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            yield from _fields(field.annotation, f"{key}.")
+        else:
+            yield prefix + key, field

@@ -3,6 +3,7 @@
 import io
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
 from typing import Any
 
@@ -10,15 +11,14 @@ import numpy as np
 import pydicom
 from pydicom import Dataset, pixels, uid
 
-from cfx_dist.data.images import check_size
-from cfx_dist.data.intensity import DeepImage, for_each_value, own_range, to_8_bits
-from cfx_dist.storage import Location
+from cfx_dist.data.intensity import RawImage, for_each_value, own_range, to_8_bits
+from cfx_dist.storage.location import Location
 
 DECODER_IDLE_SECONDS = 5
 _decoders = threading.local()
 
 
-def read_dicom(data: bytes, name: str, per_image: bool) -> np.ndarray | DeepImage:
+def read_dicom(data: bytes, check_size: Callable[[int, int, int], None], per_image: bool) -> np.ndarray | RawImage:
     """uint8 [H, W] or [H, W, 3] where the file says how to show it, with dense matter bright.
 
     `per_image` is the rule for data of format 1, which knew no bit depth, padding or presentation shape.
@@ -26,7 +26,7 @@ def read_dicom(data: bytes, name: str, per_image: bool) -> np.ndarray | DeepImag
     header = _read(data)
     if "Rows" not in header:
         raise ValueError("this DICOM file holds no picture")
-    check_size(name, header.Rows, header.Columns, int(header.get("NumberOfFrames") or 1))
+    check_size(header.Rows, header.Columns, int(header.get("NumberOfFrames") or 1))
     stored = _in_a_process_of_its_own(data) if _has_codec(header) else header.pixel_array
     if header.PhotometricInterpretation == "PALETTE COLOR":
         palette = pixels.apply_color_lut(np.arange(2**header.BitsStored, dtype=stored.dtype), header)[..., :3]
@@ -39,11 +39,11 @@ def read_dicom(data: bytes, name: str, per_image: bool) -> np.ndarray | DeepImag
     values = for_each_value(lambda values: _modality(values, header), stored) if _is_rescaled(header) else stored
     if per_image:
         if _table(header, "ModalityLUTSequence"):
-            return DeepImage.of(values.astype(np.int32), inverted)
-        return DeepImage.of(stored, inverted != (_rescale(header)[0] < 0))
+            return RawImage.of(values.astype(np.int32), inverted)
+        return RawImage.of(stored, inverted != (_rescale(header)[0] < 0))
     declared = (0, 2**header.BitsStored - 1) if _declares_range(header) else None
     kind: Any = "floating" if stored.dtype.kind == "f" else "integer"
-    return DeepImage(values, kind, inverted, declared, _padding(stored, header))
+    return RawImage(values, kind, inverted, declared, _padding(stored, header))
 
 
 def needs_range(data: bytes) -> bool:

@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from cfx_dist.claims import is_claim
 from cfx_dist.data.images import HEAD_BYTES, SUFFIXES, has_picture_mark, is_dicom, read_image
 from cfx_dist.errors import UserError
-from cfx_dist.storage import Location, is_stray
+from cfx_dist.storage.location import Location, is_stray
+from cfx_dist.storage.output_folders import is_folder_record
 
 Stats = dict[str, tuple[int, int]]
 
@@ -24,7 +24,7 @@ READERS = 16
 
 def without_outputs(folder: Location, stats: Stats) -> tuple[Stats, list[str]]:
     """A folder's files, less those in sub-folders that cfx-dist wrote, and a note of each of those."""
-    claimed = {name.rpartition("/")[0] for name in stats if name.endswith(".json") and is_claim(folder / name)}
+    claimed = {name.rpartition("/")[0] for name in stats if name.endswith(".json") and is_folder_record(folder / name)}
     outputs = tuple(f"{name}/" for name in sorted(claimed) if name)
     notes = [f"Left out {name}, which cfx-dist wrote." for name in outputs]
     return {name: value for name, value in stats.items() if not name.startswith(outputs)}, notes

@@ -4,12 +4,13 @@ import io
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageChops, ImageOps, UnidentifiedImageError
 
-from cfx_dist.data.intensity import DeepImage, Extent
+from cfx_dist.data.intensity import PixelStats, RawImage
 from cfx_dist.data.manifest import Fit, PixelRanges
 from cfx_dist.errors import UserError
 
@@ -42,14 +43,14 @@ def read_picture(image: Image.Image, name: str, ranges: PixelRanges | None) -> n
         return _as_levels(_pixels(image, None, in_place=False), name, ranges)
 
 
-def measure_image(source: bytes | Image.Image, name: str) -> Extent | None:
+def measure_image(source: bytes | Image.Image, name: str) -> PixelStats | None:
     """The extent of an image whose values need a range. Others are not decoded, and damage is left to `read_image`."""
     with suppress(UserError), _naming(name):
         if isinstance(source, Image.Image):
             found = _pixels(source, None, in_place=False) if _is_deep(source) else None
         else:
             found = _decode(source, name, None, per_image=False) if _needs_range(source) else None
-        return found.extent(name) if isinstance(found, DeepImage) else None
+        return found.stats(name) if isinstance(found, RawImage) else None
     return None
 
 
@@ -81,8 +82,8 @@ def _naming(name: str) -> Iterator[None]:
     raise UserError(f"Cannot read the image {name}: {cause}. Replace or remove it.")
 
 
-def _as_levels(pixels: np.ndarray | DeepImage, name: str, ranges: PixelRanges | None) -> np.ndarray:
-    return without_false_colour(pixels.grey_levels(name, ranges) if isinstance(pixels, DeepImage) else pixels)
+def _as_levels(pixels: np.ndarray | RawImage, name: str, ranges: PixelRanges | None) -> np.ndarray:
+    return without_false_colour(pixels.grey_levels(name, ranges) if isinstance(pixels, RawImage) else pixels)
 
 
 def _open(data: bytes) -> Image.Image:
@@ -103,29 +104,27 @@ def _needs_range(data: bytes) -> bool:
     return not data.startswith(b"\xff\xd8") and (_is_deep(image := _open(data)) or _has_deep_colour(image))
 
 
-def _decode(data: bytes, name: str, shrink_towards: int | None, per_image: bool) -> np.ndarray | DeepImage:
+def _decode(data: bytes, name: str, shrink_towards: int | None, per_image: bool) -> np.ndarray | RawImage:
     if is_dicom(data):
         from cfx_dist.data.dicom import read_dicom
 
-        return read_dicom(data, name, per_image)
+        return read_dicom(data, partial(_check_size, name), per_image)
     image = _open(data)
-    check_size(name, image.height, image.width, 1 if image.format in ("JPEG", "MPO") else _pages(image))
+    _check_size(name, image.height, image.width, 1 if image.format in ("JPEG", "MPO") else _pages(image))
     if shrink_towards:
         image.draft(None, (2 * shrink_towards, 2 * shrink_towards))
     return _pixels(image, _low_bytes(data) if _has_deep_colour(image) else None, in_place=True)
 
 
-def _pixels(image: Image.Image, low_bytes: np.ndarray | None, in_place: bool) -> np.ndarray | DeepImage:
+def _pixels(image: Image.Image, low_bytes: np.ndarray | None, in_place: bool) -> np.ndarray | RawImage:
     zero_is_white = image.format == "TIFF" and image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
     image = ImageOps.exif_transpose(image, in_place=in_place) or image  # type: ignore[call-overload]
     if low_bytes is not None:
         high_bytes = np.asarray(image)
         colour = (high_bytes.astype(np.uint16) << 8 | low_bytes)[..., :3]
-        return DeepImage.of(
-            (colour * (high_bytes[..., 3:] / 255)).astype(np.uint16) if image.mode == "RGBA" else colour
-        )
+        return RawImage.of((colour * (high_bytes[..., 3:] / 255)).astype(np.uint16) if image.mode == "RGBA" else colour)
     if _is_deep(image):
-        return DeepImage.of(np.asarray(image), inverted=zero_is_white)
+        return RawImage.of(np.asarray(image), inverted=zero_is_white)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return np.asarray(image if image.mode in ("L", "RGB") else image.convert("RGB"))
@@ -162,7 +161,7 @@ def _low_bytes(data: bytes) -> np.ndarray:
     return np.asarray(ImageOps.exif_transpose(image))
 
 
-def check_size(name: str, height: int, width: int, frames: int) -> None:
+def _check_size(name: str, height: int, width: int, frames: int) -> None:
     if height * width > MAX_PIXELS:
         raise _too_large(name)
     if frames > 1:

@@ -21,7 +21,7 @@ NumberType = Literal["integer", "floating"]
 
 
 @dataclass(frozen=True)
-class Extent:
+class PixelStats:
     """One image's least and greatest values, and between them, the same without its outliers."""
 
     name: str
@@ -33,7 +33,7 @@ class Extent:
 
 
 @dataclass(frozen=True)
-class DeepImage:
+class RawImage:
     """Stored values [H, W] or [H, W, C], which need a range to become a picture."""
 
     values: np.ndarray
@@ -43,15 +43,15 @@ class DeepImage:
     padding: np.ndarray | None = None  # bool [H, W]: no part of the picture
 
     @staticmethod
-    def of(values: np.ndarray, inverted: bool = False) -> "DeepImage":
-        return DeepImage(values, "floating" if values.dtype.kind == "f" else "integer", inverted)
+    def of(values: np.ndarray, inverted: bool = False) -> "RawImage":
+        return RawImage(values, "floating" if values.dtype.kind == "f" else "integer", inverted)
 
-    def extent(self, name: str) -> Extent:
+    def stats(self, name: str) -> PixelStats:
         values = self.values if self.padding is None or self.padding.all() else self.values[~self.padding]
         least, greatest = _finite_ends(values)
         some = values.ravel()[:: values.size // PIXELS_MEASURED | 1].astype(np.float64)
         low, high = np.quantile(some, [OUTLIERS, 1 - OUTLIERS], method="nearest").tolist()
-        return Extent(name, self.type, least, low, high, greatest)
+        return PixelStats(name, self.type, least, low, high, greatest)
 
     def grey_levels(self, name: str, ranges: PixelRanges | None) -> np.ndarray:
         """Without `ranges`, the image's own extremes choose one, as they did for data of format 1."""
@@ -62,7 +62,7 @@ class DeepImage:
         else:
             span = getattr(ranges, self.type)
             if not span or not _holds(span, *_finite_ends(self.values), 0):
-                span = _checked(self.extent(name), ranges)
+                span = _checked(self.stats(name), ranges)
         grey = to_8_bits(self.values, span)
         grey = 255 - grey if self.inverted else grey
         if self.padding is not None:
@@ -77,12 +77,12 @@ def _finite_ends(values: np.ndarray) -> Span:
     return ends
 
 
-def _checked(extent: Extent, ranges: PixelRanges) -> Span:
-    span: Span | None = getattr(ranges, extent.type)
-    holds = f"The image {extent.name} holds values from {extent.low:g} to {extent.high:g}"
+def _checked(stats: PixelStats, ranges: PixelRanges) -> Span:
+    span: Span | None = getattr(ranges, stats.type)
+    holds = f"The image {stats.name} holds values from {stats.low:g} to {stats.high:g}"
     if span is None:
         raise UserError(f"{holds}, and the others have 8 bits. Say which are black and white, with {RANGE_OPTION}.")
-    if not ranges.given and not _holds(span, extent.low, extent.high, OVERSHOOT * (span[1] - span[0])):
+    if not ranges.given and not _holds(span, stats.low, stats.high, OVERSHOOT * (span[1] - span[0])):
         raise UserError(
             f"{holds}, and in this data {span[0]:g} is black and {span[1]:g} is white. "
             f"Save it at that scale, or name another with {RANGE_OPTION}."
@@ -94,43 +94,43 @@ def _holds(span: Sequence[float], low: float, high: float, margin: float) -> boo
     return span[0] - margin <= low and high <= span[1] + margin
 
 
-def choose_ranges(extents: Iterable[Extent], given: Sequence[float] = ()) -> PixelRanges:
-    """The ranges for data of which `extents` are a sample, unless the user has `given` one."""
+def choose_ranges(pixel_stats: Iterable[PixelStats], given: Sequence[float] = ()) -> PixelRanges:
+    """The ranges for data of which `pixel_stats` are a sample, unless the user has `given` one."""
     if given:
         return PixelRanges(integer=(given[0], given[1]), floating=(given[0], given[1]), given=True)
-    by_type: dict[str, list[Extent]] = {}
-    for extent in sorted(extents, key=lambda extent: extent.name):
-        by_type.setdefault(extent.type, []).append(extent)
+    by_type: dict[str, list[PixelStats]] = {}
+    for stats in sorted(pixel_stats, key=lambda stats: stats.name):
+        by_type.setdefault(stats.type, []).append(stats)
     return PixelRanges.model_validate({kind: _choose_range(each) for kind, each in by_type.items()})
 
 
-def completed_ranges(own: PixelRanges, extents: Iterable[Extent]) -> PixelRanges:
+def completed_ranges(own: PixelRanges, pixel_stats: Iterable[PixelStats]) -> PixelRanges:
     """A model's `own` ranges. Where its data had no images of a type, new ones choose a range as in packing."""
-    found = choose_ranges(extent for extent in extents if getattr(own, extent.type) is None)
+    found = choose_ranges(stats for stats in pixel_stats if getattr(own, stats.type) is None)
     return PixelRanges(integer=own.integer or found.integer, floating=own.floating or found.floating, given=own.given)
 
 
-def _choose_range(extents: list[Extent]) -> Span:
+def _choose_range(pixel_stats: list[PixelStats]) -> Span:
     """The smallest usual range that holds the bulk of every image, and the extremes of most."""
-    low, high = min(e.low for e in extents), max(e.high for e in extents)
-    least, greatest = median_high(e.least for e in extents), median_low(e.greatest for e in extents)
+    low, high = min(e.low for e in pixel_stats), max(e.high for e in pixel_stats)
+    least, greatest = median_high(e.least for e in pixel_stats), median_low(e.greatest for e in pixel_stats)
     span = min(low, least, 0), max(high, greatest)
-    width, slack = span[1] - span[0], OVERSHOOT if extents[0].type == "floating" else 0.02
+    width, slack = span[1] - span[0], OVERSHOOT if pixel_stats[0].type == "floating" else 0.02
     for usual in USUAL_RANGES:
         filled = usual == (0, 1) or 8 * width >= usual[1] - usual[0]
         if filled and _holds(usual, low, high, slack * width) and _holds(usual, least, greatest, OVERSHOOT * width):
             span = usual
             break
-    _refuse_mixed_scales(extents, span)
+    _refuse_mixed_scales(pixel_stats, span)
     return span
 
 
-def _refuse_mixed_scales(extents: list[Extent], span: Span) -> None:
+def _refuse_mixed_scales(pixel_stats: list[PixelStats], span: Span) -> None:
     """Many images that would be nearly black, or one of 0 to 1 among wider ones, were saved at another scale."""
-    dark = [e for e in extents if e.low < e.high <= span[0] + (span[1] - span[0]) / 15]
+    dark = [e for e in pixel_stats if e.low < e.high <= span[0] + (span[1] - span[0]) / 15]
     unit = [e for e in dark if e.type == "floating" and e.high <= 1 + OVERSHOOT and span[1] >= 255]
-    if span[1] > 1 and (unit or 5 * len(dark) >= len(extents)):
-        darkest, brightest = (unit or dark)[0], max(extents, key=lambda extent: extent.greatest)
+    if span[1] > 1 and (unit or 5 * len(dark) >= len(pixel_stats)):
+        darkest, brightest = (unit or dark)[0], max(pixel_stats, key=lambda stats: stats.greatest)
         raise UserError(
             f"The images do not seem to share one scale: most of {darkest.name} is below {darkest.high:g}, and "
             f"{brightest.name} reaches {brightest.greatest:g}. Save them at one scale, or name it with {RANGE_OPTION}."

@@ -1,14 +1,15 @@
 """What a packed folder holds. The manifest is written last, so a folder without one is unfinished."""
 
-import hashlib
+import re
+import unicodedata
 from typing import Literal, Self
 
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from cfx_dist.checksums import read_record
-from cfx_dist.errors import DamagedFileError, UserError
-from cfx_dist.storage import Location
+from cfx_dist.errors import DamagedFileError, UserError, require_version
+from cfx_dist.storage.checksums import read_record, sha256
+from cfx_dist.storage.location import Location
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -27,14 +28,14 @@ class PixelRanges(BaseModel):
     given: bool = False  # by the user, so that it overrides a file's bit depth, and what lies outside is clipped
 
 
-class Fitting(BaseModel):
+class SampleFormat(BaseModel):
     """How an image file becomes a sample. It travels from the packed data to every model trained on it."""
 
     shape: list[int]  # [H, W, C] of uint8 images, or [D] of float32 vectors
     fit: Fit
     pixel_ranges: PixelRanges | None = None  # None for data of format 1, where each image had its own
 
-    def require_packed_alike(self, data: "Fitting", folder: object) -> None:
+    def require_packed_alike(self, data: "SampleFormat", folder: object) -> None:
         """Refuse packed `data` whose samples are not those that packing its source in this way would give."""
         wanted = [f"--size {self.shape[0]}x{self.shape[1]} --fit {self.fit}"] if len(self.shape) == 3 else []
         wanted += [f"--channels {'grey' if count == 1 else 'colour'}" for count in self.shape[2:]]
@@ -68,7 +69,7 @@ class Shard(BaseModel):
     sha256: str
 
 
-class Manifest(Fitting):
+class Manifest(SampleFormat):
     format_version: int = FORMAT_VERSION
     extension: Literal["jpg", "png", "npy"]  # of the member that holds a sample's image or vector
     labels: list[Label]
@@ -84,7 +85,7 @@ class Manifest(Fitting):
         fields = {"format_version": 1} | self.model_dump(
             include={"shape", "fit", "extension", "labels", "finding", "splits"}
         )
-        return hashlib.sha256(to_json(fields)).hexdigest()
+        return sha256(to_json(fields))
 
     @classmethod
     def read(cls, folder: Location) -> Self:
@@ -95,11 +96,15 @@ class Manifest(Fitting):
             )
         stored = read_record(folder / MANIFEST, REPACK, ["format_version"])
         try:
-            if stored["format_version"] > FORMAT_VERSION:
-                raise UserError(f"{folder} was packed by a newer cfx-dist. Upgrade cfx-dist to read it.")
+            require_version(stored["format_version"], FORMAT_VERSION, folder)
             manifest = cls.model_validate(stored)
         except (ValueError, TypeError):
             manifest = None
         if manifest is None or set(manifest.splits) != set(SPLITS):
             raise DamagedFileError(folder / MANIFEST, REPACK)
         return manifest
+
+
+def canonical_name(name: str) -> str:
+    """A name without the case, spaces and punctuation in which its spellings differ."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())

@@ -14,8 +14,8 @@ from pathlib import Path
 from sys import modules, platform
 from typing import Any
 
-from cfx_dist import shutdown
-from cfx_dist.errors import UserError
+from cfx_dist import compat, shutdown
+from cfx_dist.errors import UserError, WorkerError
 
 OBJECT_STORE_BYTES = 200_000_000  # images never pass through it
 CONNECT_SECONDS = 10
@@ -64,10 +64,7 @@ def private_folder() -> Path | None:
 
 def state_folder() -> str:
     """Where Train and Tune may keep their own files. Checkpoints are not among them, so no other node needs it."""
-    import ray
-
-    node: Any = ray._private.worker.global_worker.node
-    return f"{node.get_session_dir_path()}/cfx"
+    return f"{compat.ray_session_folder()}/cfx"
 
 
 @contextmanager
@@ -76,14 +73,8 @@ def connected(dashboard: bool = False) -> Iterator[None]:
     if _running():
         yield
         return
-    from ray._private import worker
-
-    worker._worker_logs_enabled = False  # Ray prints its nodes' errors whatever `log_to_driver` says.
-    try:
-        with environment(_QUIET), _joined() if available() else _private(dashboard):
-            yield
-    finally:
-        worker._worker_logs_enabled = True
+    with compat.without_node_logs(), environment(_QUIET), _joined() if available() else _private(dashboard):
+        yield
 
 
 @contextmanager
@@ -116,13 +107,10 @@ def _joined() -> Iterator[None]:
 def _private(dashboard: bool) -> Iterator[None]:
     import ray
     from joblib import cpu_count
-    from ray._private import ray_constants
 
     # Ray's sockets live below this folder, and their paths may not be longer than 107 bytes.
     scratch = tempfile.mkdtemp(prefix="cfx", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
-    # Ray read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER into this when it was imported.
-    beyond_loopback, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    with environment(_PRIVATE | {"RAY_TMPDIR": scratch, "RAY_AUTH_TOKEN": _token()}):
+    with compat.ray_on_loopback(), environment(_PRIVATE | {"RAY_TMPDIR": scratch, "RAY_AUTH_TOKEN": _token()}):
         try:
             # Without this file in its HOME, a Ray head asks three cloud metadata addresses where it runs.
             Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
@@ -143,7 +131,6 @@ def _private(dashboard: bool) -> Iterator[None]:
             try:
                 ray.shutdown()
             finally:
-                ray_constants.ENABLE_RAY_CLUSTER = beyond_loopback
                 _end_stragglers(scratch)
                 shutil.rmtree(scratch, ignore_errors=True)
 
@@ -194,3 +181,27 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
     finally:
         for name, value in before.items():
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+
+
+@contextmanager
+def unwrapping_errors(failure: str) -> Iterator[None]:
+    """Raise a task's UserError as itself, and any other error of Ray's as a WorkerError that begins with `failure`."""
+    import ray
+
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        if isinstance(cause := getattr(error, "cause", None), UserError):
+            raise cause from None
+        raise WorkerError(f"{failure} The same command goes on from here.\n{error}") from None
+
+
+def require_sendable(classifier: object) -> None:
+    from ray import cloudpickle
+
+    try:
+        cloudpickle.dumps(classifier)
+    except Exception as error:  # the user's own object may raise anything
+        raise UserError(
+            f"classifier cannot be copied to the workers: {error}. Give its file, or `module:function` that builds it."
+        ) from None

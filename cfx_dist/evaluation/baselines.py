@@ -5,24 +5,23 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cfx_dist.config.run import RunSettings
-from cfx_dist.data.augment import to_float
+from cfx_dist.data.transforms import to_float
 from cfx_dist.errors import UserError
-from cfx_dist.methods.base import Generator
-from cfx_dist.methods.targets import pick
+from cfx_dist.methods.base import Generator, Task
+from cfx_dist.methods.targets import gather
 from cfx_dist.nets.autoencoder import Autoencoder
 
 
 class Baseline(Generator):
     """Is asked for the same targets as the generator that it is compared with. `real` holds uint8 training images."""
 
-    def __init__(self, rival: Generator, real: Tensor) -> None:
-        super().__init__(RunSettings(method="baseline", data="-", out="-"), rival.task)
+    def __init__(self, task: Task, rival: Generator, real: Tensor) -> None:
+        super().__init__(task)
         self.targets = rival.targets
 
     def shortfall(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> Tensor:
         """How far the log-odds of `x` still have to go: negative once they are past the target."""
-        return pick((t1 - t0).sign() * (t1 - self.classifier(x)), output)
+        return gather((t1 - t0).sign() * (t1 - self.classifier(x)), output)
 
 
 def _gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,14 +56,14 @@ class PixelAttack(Baseline):
 class Swap(Baseline):
     """Replaces the image by a real one whose log-odds are near the target."""
 
-    def __init__(self, rival: Generator, real: Tensor) -> None:
-        super().__init__(rival, real)
+    def __init__(self, task: Task, rival: Generator, real: Tensor) -> None:
+        super().__init__(task, rival, real)
         self.real = to_float(real)
         with torch.no_grad():
             self.log_odds = torch.cat([self.classifier(part) for part in self.real.split(64)])
 
     def edit(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> Tensor:
-        distance = (self.log_odds[:, output].T.sigmoid() - pick(t1, output).sigmoid()[:, None]).abs()
+        distance = (self.log_odds[:, output].T.sigmoid() - gather(t1, output).sigmoid()[:, None]).abs()
         jitter = torch.rand(distance.shape, generator=torch.Generator().manual_seed(0)).to(x.device)
         return self.real[(distance + 0.05 * jitter).argmin(1)] - x
 
@@ -74,8 +73,8 @@ class LatentShift(Baseline):
 
     GROWTHS, BISECTIONS, FIRST_STEP = 10, 8, 0.004
 
-    def __init__(self, rival: Generator, real: Tensor) -> None:
-        super().__init__(rival, real)
+    def __init__(self, task: Task, rival: Generator, real: Tensor) -> None:
+        super().__init__(task, rival, real)
         autoencoder = getattr(rival, "autoencoder", None)
         if not isinstance(autoencoder, Autoencoder):
             raise UserError("latent-shift uses the autoencoder of the first run. Name a `joint` run first.")
@@ -104,7 +103,7 @@ class LatentShift(Baseline):
         return self.autoencoder.decode(z + _each(best, z) * direction) - rebuilt
 
 
-BASELINES: dict[str, Callable[[Generator, Tensor], Generator]] = {
+BASELINES: dict[str, type[Baseline]] = {
     "pixel-attack": PixelAttack,
     "swap": Swap,
     "latent-shift": LatentShift,

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.linalg import orth
 from scipy.stats import entropy
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.linear_model import LinearRegression
 
 from cfx_dist.evaluation.metrics import r_squared
 
@@ -23,8 +25,8 @@ def latent_correlation(latents: np.ndarray, conditions: np.ndarray) -> float:
 
 def conditional_accuracy(train: tuple[np.ndarray, np.ndarray], test: tuple[np.ndarray, np.ndarray]) -> float:
     """3.2.2: the R² on `test` of a linear map from latents to conditions, fitted on `train`. Each is such a pair."""
-    weights = np.linalg.lstsq(_centred(train[0]), _centred(train[1]), rcond=1e-6)[0]
-    return r_squared(test[1], (test[0] - train[0].mean(0)) @ weights + train[1].mean(0))
+    fitted = LinearRegression().fit(*(part.astype(np.float64) for part in train))
+    return r_squared(test[1], fitted.predict(test[0]))
 
 
 def mean_canonical_correlation(first: np.ndarray, second: np.ndarray) -> float:
@@ -35,8 +37,6 @@ def mean_canonical_correlation(first: np.ndarray, second: np.ndarray) -> float:
 
 def importances(codes: Sequence[np.ndarray], factors: np.ndarray) -> np.ndarray:
     """[groups, F]: how much a random forest relies on each group in `codes`, for each of `factors` [N, F]."""
-    from sklearn.ensemble import RandomForestRegressor
-
     forests = [RandomForestRegressor(10, random_state=0).fit(np.hstack(codes), factor) for factor in factors.T]
     starts = np.cumsum([0, *(code.shape[1] for code in codes[:-1])])
     return np.add.reduceat(np.stack([forest.feature_importances_ for forest in forests], 1), starts)
@@ -50,11 +50,3 @@ def disentanglement(importance: np.ndarray) -> np.ndarray:
 def completeness(importance: np.ndarray) -> np.ndarray:
     """B.2, for each factor: 1 if one code holds it, and 0 if all hold it alike."""
     return disentanglement(importance.T)
-
-
-def on_plane(latents: np.ndarray) -> np.ndarray:
-    """[N, 2]: the latents themselves if they have two dimensions, and otherwise their first principal components."""
-    if latents.shape[1] <= 2:
-        return np.pad(latents, ((0, 0), (0, 2 - latents.shape[1])))
-    left, sizes, _ = np.linalg.svd(_centred(latents), full_matrices=False)
-    return np.pad(left * sizes, ((0, 0), (0, 1)))[:, :2]

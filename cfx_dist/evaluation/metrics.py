@@ -1,32 +1,30 @@
 """Metrics as plain functions of arrays."""
 
 import io
-import math
 from collections.abc import Callable
 
 import numpy as np
 from PIL import Image
-from scipy.ndimage import gaussian_filter, maximum_filter
+from scipy.ndimage import gaussian_filter
+from scipy.stats import binomtest
+from sklearn.metrics import r2_score
 
 JPEG_QUALITY = 75
 VISIBLE = 0.04  # an edit of ten grey levels
 
 
-def share(hits: np.ndarray) -> dict[str, float]:
-    """A rate, with its 95% Wilson interval."""
-    count, z = len(hits), 1.959964
-    if not count:
+def wilson_interval(hits: np.ndarray) -> dict[str, float]:
+    """A rate, with its 95% interval."""
+    if not len(hits):
         return {"rate": 0.0, "low": 0.0, "high": 1.0}
-    rate = float(np.mean(hits))
-    centre, half = rate + z**2 / (2 * count), z * math.sqrt(rate * (1 - rate) / count + z**2 / (4 * count**2))
-    low, high = ((centre + sign * half) / (1 + z**2 / count) for sign in (-1, 1))
-    return {"rate": rate, "low": max(low, 0.0), "high": min(high, 1.0)}
+    low, high = binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
+    return {"rate": float(hits.mean()), "low": float(low), "high": float(high)}
 
 
 def r_squared(wanted: np.ndarray, achieved: np.ndarray) -> float:
-    """The share of the variance of `wanted` that `achieved` accounts for. It is negative when the mean does better."""
-    wanted, achieved = wanted.astype(np.float64), achieved.astype(np.float64)
-    return float(1 - np.square(achieved - wanted).sum() / max(np.square(wanted - wanted.mean(0)).sum(), 1e-30))
+    """Over all columns together. It is 0 for a single row."""
+    pair = wanted.astype(np.float64), np.nan_to_num(achieved).astype(np.float64)
+    return float(r2_score(*pair, multioutput="variance_weighted")) if len(wanted) > 1 else 0.0
 
 
 def as_float(images: np.ndarray) -> np.ndarray:
@@ -51,13 +49,6 @@ def through_jpeg(images: np.ndarray) -> np.ndarray:
 def smoothed(edits: np.ndarray) -> np.ndarray:
     """Edits [N, H, W, C], blurred by a 64th of their width."""
     return gaussian_filter(edits, edits.shape[2] / 64, axes=(1, 2))
-
-
-def energy_inside(edits: np.ndarray, regions: np.ndarray) -> float:
-    """The share of the squared edits [N, H, W, C] in `regions` [N, H, W], widened by 5% of the width."""
-    reach = round(0.05 * edits.shape[2])
-    energy = np.square(edits).sum(3)
-    return float((energy * maximum_filter(regions, 2 * reach + 1, axes=(1, 2))).sum() / energy.sum())
 
 
 def cout(

@@ -7,160 +7,133 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from cfx_dist.config.recipes import flatten
+from cfx_dist.classifiers.outputs import take
+from cfx_dist.config.base import flatten
 from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.data.images import encode_image
-from cfx_dist.evaluation import figures, paper_figures
-from cfx_dist.evaluation.evidence import Evidence
+from cfx_dist.evaluation import figures
+from cfx_dist.evaluation.results import EvalResults
 from cfx_dist.evaluation.scores import Scores
-from cfx_dist.evaluation.summary import COMPARED, MEASURES, VERDICT_SUBJECT, published_rows
-from cfx_dist.inference.engine import pick, to_value
-from cfx_dist.inference.pictures import difference_map, sheet
-from cfx_dist.storage import Location
+from cfx_dist.evaluation.text import COMPARED, METRIC_TABLE, VERDICT_SUBJECT
+from cfx_dist.inference.visualize import difference_map
 
 EXAMPLES, FAILURES, SLIDERS = 6, 4, 4
 STOPS = np.linspace(0, 1, 11).clip(0.02, 0.98)
 
 
 class Report:
-    """Takes each output's pictures as it is scored, so that its evidence need not be kept."""
+    """Takes each output's pictures as it is scored, so that its results need not be kept."""
 
     def __init__(self, settings: GeneratorSettings) -> None:
         self.settings, self.student = settings, False
         self.sections: list[dict[str, Any]] = []
-        self.planes: dict[str, bytes | None] = {}
 
-    def add(self, scores: Scores, evidence: Evidence, method: str = "") -> None:
-        self.student = not evidence.engine.generator.classifier.network.differentiable
-        self.sections.append(_section(scores, evidence, self.settings.report_images, "thesis" in scores))
-        self.add_plane(scores, evidence, method)
+    def add(self, scores: Scores, results: EvalResults) -> None:
+        self.student = not results.engine.generator.classifier.network.differentiable
+        self.sections.append(_section(scores, results, self.settings.report_images))
 
-    def add_plane(self, scores: Scores, evidence: Evidence, method: str) -> None:
-        """The latent plot alone, for a method that is only compared."""
-        if self.settings.report_images and method not in self.planes:
-            self.planes[method] = paper_figures.latent_plane(evidence)
-
-    def write(
-        self,
-        file: Location,
-        scores: Scores,
-        history: Sequence[Mapping[str, float]],
-        comparison: Mapping[str, Scores] | None = None,
-    ) -> None:
+    def render(self, table: Mapping[str, Scores], history: Sequence[Mapping[str, float]], **more: Any) -> str:
+        """`table` holds each method's scores, with the one that was added first. `more` is for the template."""
         loader = PackageLoader("cfx_dist.evaluation")
         template = Environment(loader=loader, autoescape=True, undefined=StrictUndefined).get_template("report.html")
         values = flatten(self.settings.without_paths()).items()
-        page = template.render(
-            scores=scores,
+        return template.render(
+            more,
+            scores=next(iter(table.values())),
             sections=self.sections,
-            measures=MEASURES,
+            measures=METRIC_TABLE,
             compared=COMPARED,
             subject=VERDICT_SUBJECT,
-            comparison=comparison if comparison and len(comparison) > 1 else None,
-            curves=[(name, _inline(png)) for name, png in figures.training_curves(history)],
-            planes={name: _inline(png) for name, png in self.planes.items() if png},
-            published=published_rows(comparison or {"": scores}),
+            comparison=table if len(table) > 1 else None,
+            curves=[(name, data_uri(png)) for name, png in figures.training_curves(history)],
             settings={key: value for key, value in values if value is not None and key not in RunSettings.OPERATIONAL},
             student=self.student,
         )
-        file.write(page)
 
 
-def _inline(png: bytes) -> str:
+def data_uri(png: bytes) -> str:
     return "data:image/png;base64," + base64.b64encode(png).decode()
 
 
 def _picture(image: np.ndarray) -> str:
-    return _inline(encode_image(image, "png"))
+    return data_uri(encode_image(image, "png"))
 
 
-def _section(scores: Scores, evidence: Evidence, with_images: bool, of_thesis: bool) -> dict[str, Any]:
-    graded = evidence.graded
+def _section(scores: Scores, results: EvalResults, with_images: bool) -> dict[str, Any]:
     section = {
         "scores": scores,
-        "chart": _inline(figures.target_against_achieved(graded.wanted, graded.one_pass, graded.searched)),
-        "pictures": with_images and evidence.images.ndim == 4,
+        "chart": data_uri(figures.target_against_achieved(*results.calibration)),
+        "pictures": with_images and results.images.ndim == 4,
     }
-    if with_images and evidence.images.ndim == 2:
-        rows = _in_turn(evidence, np.ones_like(evidence.confirmed), SLIDERS)
-        section["densities"] = [_inline(paper_figures.density_traversal(evidence, row)) for row in rows]
     if not section["pictures"]:
         return section
     # One colour scale for the whole section, so that its maps can be compared.
-    full = max(float(np.quantile(np.abs(np.nan_to_num(evidence.result.edits[:200])).max((1, 2, 3)), 0.5)), 0.02)
-    failed = ~evidence.result.reached | (evidence.testable & ~evidence.confirmed)
+    full = max(float(np.quantile(np.abs(np.nan_to_num(results.result.edits[:200])).max((1, 2, 3)), 0.5)), 0.02)
+    failed = ~results.result.reached | (results.testable & ~results.confirmed)
     return section | {
         "full": round(255 * full),
-        "sliders": [
-            _slider(evidence, row, full) for row in _in_turn(evidence, np.ones_like(evidence.confirmed), SLIDERS)
-        ],
-        "means": [_mean(evidence, source) for source in evidence.sides if (evidence.source == source).any()],
-        "extremes": _extremes(evidence) if of_thesis else None,
-        "successes": [_example(evidence, row, full) for row in _in_turn(evidence, evidence.confirmed, EXAMPLES)],
-        "failures": [_example(evidence, row, full) for row in _in_turn(evidence, failed, FAILURES)],
+        "sliders": [_slider(results, row, full) for row in example_rows(results, SLIDERS)],
+        "means": [_mean(results, source) for source in results.class_names if (results.source == source).any()],
+        "successes": [_example(results, row, full) for row in example_rows(results, EXAMPLES, results.confirmed)],
+        "failures": [_example(results, row, full) for row in example_rows(results, FAILURES, failed)],
         "failure_count": int(failed.sum()),
     }
 
 
-def _in_turn(evidence: Evidence, eligible: np.ndarray, count: int) -> list[int]:
-    """The first eligible rows, taken from each starting side in turn."""
-    sides = [np.flatnonzero(eligible & (evidence.source == source))[:count] for source in evidence.sides]
-    return [int(rows[turn]) for turn in range(count) for rows in sides if turn < len(rows)][:count]
+def example_rows(results: EvalResults, count: int, eligible: np.ndarray | bool = True) -> list[int]:
+    """The first eligible rows, taken from each source class in turn."""
+    classes = [np.flatnonzero(eligible & (results.source == source))[:count] for source in results.class_names]
+    return [int(rows[turn]) for turn in range(count) for rows in classes if turn < len(rows)][:count]
 
 
-def _value(evidence: Evidence, value: float) -> str:
-    return f"{value:.3g}" if evidence.outputs.kind == "regression" else f"{value:.0%}"
+def _value(results: EvalResults, value: float) -> str:
+    return f"{value:.3g}" if results.outputs.kind == "regression" else f"{value:.0%}"
 
 
-def _subject(evidence: Evidence, row: int) -> str:
-    output, outputs = evidence.result.output[row], evidence.outputs
-    return outputs.side_name(output, True) if outputs.kind == "binary" else outputs.names[output]
+def _subject(results: EvalResults, row: int) -> str:
+    output, outputs = results.result.output[row], results.outputs
+    return outputs.class_name(output, True) if outputs.kind == "binary" else outputs.names[output]
 
 
-def _example(evidence: Evidence, row: int, full: float) -> dict[str, str]:
-    result = evidence.result
-    outcome = "confirmed" if evidence.confirmed[row] else "flipped, not confirmed"
-    if not result.reached[row] or not evidence.testable[row]:
+def _example(results: EvalResults, row: int, full: float) -> dict[str, str]:
+    result = results.result
+    outcome = "confirmed" if results.confirmed[row] else "flipped, not confirmed"
+    if not result.reached[row] or not results.testable[row]:
         outcome = "flipped" if result.reached[row] else "did not flip"
     return {
         "id": f"Image {row + 1}",
-        "subject": _subject(evidence, row),
+        "subject": _subject(results, row),
         "outcome": outcome,
-        "before": _value(evidence, result.before[row, result.output[row]]),
-        "after": _value(evidence, result.after[row, result.output[row]]),
-        "image": _picture(evidence.images[row]),
+        "before": _value(results, result.before[row, result.output[row]]),
+        "after": _value(results, result.after[row, result.output[row]]),
+        "image": _picture(results.images[row]),
         "counterfactual": _picture(result.counterfactuals[row]),
         "difference": _picture(difference_map(result.edits[row], full)),
     }
 
 
-def _slider(evidence: Evidence, row: int, full: float) -> dict[str, Any]:
-    _, result = evidence.ask(np.full(len(STOPS), row), STOPS)
-    log_odds = np.log(STOPS / (1 - STOPS))[:, None].repeat(len(evidence.outputs.names), 1)
-    asked, answers = pick(to_value(evidence.outputs, log_odds), result.output), pick(result.after, result.output)
+def _slider(results: EvalResults, row: int, full: float) -> dict[str, Any]:
+    result = results.explain(np.full(len(STOPS), row), STOPS)
+    asked, achieved = result.target, take(result.after, result.output)
     frames = [
         {
-            "asked": _value(evidence, asked[stop]),
-            "answer": _value(evidence, answers[stop]) + ("" if result.reached[stop] else " (not reached)"),
+            "asked": _value(results, asked[stop]),
+            "answer": _value(results, achieved[stop]) + ("" if result.reached[stop] else " (not reached)"),
             "counterfactual": _picture(result.counterfactuals[stop]),
             "difference": _picture(difference_map(result.edits[stop], full)),
         }
         for stop in range(len(STOPS))
     ]
-    start = len(STOPS) - 1 if evidence.first.goal[row] > 0 else 0
-    return _example(evidence, row, full) | {"frames": frames, "start": start}
+    start = len(STOPS) - 1 if results.result.one_pass.goal[row] > 0 else 0
+    return _example(results, row, full) | {"frames": frames, "start": start}
 
 
-def _extremes(evidence: Evidence) -> str:
-    return _picture(sheet([paper_figures.extremes(evidence.engine, evidence.images, evidence.result.output)]))
-
-
-def _mean(evidence: Evidence, source: int) -> dict[str, str]:
+def _mean(results: EvalResults, source: int) -> dict[str, str]:
     """The mean edit of one direction, laid over the mean of its images."""
-    rows = evidence.source == source
-    edit, backdrop = np.nan_to_num(evidence.result.edits[rows]).mean(0), evidence.images[rows].mean((0, 3))[..., None]
+    rows = results.source == source
+    edit, backdrop = np.nan_to_num(results.result.edits[rows]).mean(0), results.images[rows].mean((0, 3))[..., None]
     colours = difference_map(edit, max(float(np.abs(edit).max()), 1e-6))
     return {
-        "title": f"{evidence.sides[source]} → {evidence.goes_to(source)}",
+        "title": f"{results.class_names[source]} → {results.target_name(source)}",
         "picture": _picture((colours * (0.55 + 0.45 * backdrop / 255)).astype(np.uint8)),
     }

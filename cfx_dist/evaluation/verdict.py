@@ -14,22 +14,22 @@ AMPLE_DATA = 4000
 
 
 @dataclass(frozen=True)
-class Circumstances:
+class AdviceContext:
     """What the advice depends on."""
 
     training_images: int
     settings: dict[str, Any] | None = None  # None for a baseline, which has nothing to adjust
 
 
-def judge(scores: dict[str, Any], circumstances: Circumstances) -> dict[str, Any]:
+def decide_verdict(scores: dict[str, Any], context: AdviceContext) -> dict[str, Any]:
     """`verdict`, with `reasons` and `advice` in plain words."""
-    verdict, findings = _decide(scores, circumstances)
-    advice = [fix for _, fix in findings if fix] if circumstances.settings is not None else []
+    verdict, findings = _decide(scores, context)
+    advice = [fix for _, fix in findings if fix] if context.settings is not None else []
     return {"verdict": verdict, "reasons": [reason for reason, _ in findings], "advice": list(dict.fromkeys(advice))}
 
 
-def _decide(scores: dict[str, Any], circumstances: Circumstances) -> tuple[str, list[tuple[str, str]]]:
-    if doubts := _unjudgeable(scores, circumstances):
+def _decide(scores: dict[str, Any], context: AdviceContext) -> tuple[str, list[tuple[str, str]]]:
+    if doubts := _unjudgeable(scores, context):
         return "inconclusive", doubts
 
     flips, confirmed = scores["flip_rate"], scores["confirmed_flip_rate"]
@@ -37,10 +37,10 @@ def _decide(scores: dict[str, Any], circumstances: Circumstances) -> tuple[str, 
     flipping = f"The classifier changed its answer for {flips:.0%} of the redrawn images"
     confirming = f"Two independent networks saw the same change in {confirmed:.0%}, in the worse direction"
     sizing = f"The edits are {size:.0%} as large as swapping in another real image"
-    if "follow_weight" in (circumstances.settings or {}):
-        realistic = _more_data(circumstances) or f"Try {_scaled(circumstances, 2, 'follow_weight', 'steps')}."
+    if "follow_weight" in (context.settings or {}):
+        realistic = _more_data(context) or f"Try {_scaled(context, 2, 'follow_weight', 'steps')}."
     elif scores.get("edit_area", 0) is None:  # vectors, which `joint` does not take
-        realistic = f"Try {_scaled(circumstances, 2, 'reconstruction_weight', 'steps')}."
+        realistic = f"Try {_scaled(context, 2, 'reconstruction_weight', 'steps')}."
     else:
         realistic = "Train the `joint` recipe, whose edits have to follow how real images differ."
     if flips >= ADVERSARIAL_FLIPS and confirmed < ADVERSARIAL_CONFIRMED:
@@ -51,19 +51,19 @@ def _decide(scores: dict[str, Any], circumstances: Circumstances) -> tuple[str, 
 
     faults = []
     if flips < TRUSTED_FLIPS:
-        fix = f"Try {_scaled(circumstances, 2, 'consistency_weight', 'steps')}."
+        fix = f"Try {_scaled(context, 2, 'consistency_weight', 'steps')}."
         faults.append((f"{flipping}; {TRUSTED_FLIPS:.0%} are needed.", fix))
     if confirmed < TRUSTED_CONFIRMED:
         faults.append((f"{confirming}; {TRUSTED_CONFIRMED:.0%} are needed.", realistic))
     if size >= TRUSTED_DISTANCE:
-        fix = f"Try {_scaled(circumstances, 2, 'gate_weight', 'edit_weight', 'steps')}."
+        fix = f"Try {_scaled(context, 2, 'gate_weight', 'edit_weight', 'steps')}."
         faults.append((f"{sizing}. From {TRUSTED_DISTANCE:.0%} on, they change too much to single anything out.", fix))
     if faults:
         return "doubtful", faults
     return "trustworthy", [(f"{reason}.", "") for reason in (flipping, confirming, sizing)]
 
 
-def _unjudgeable(scores: dict[str, Any], circumstances: Circumstances) -> list[tuple[str, str]]:
+def _unjudgeable(scores: dict[str, Any], context: AdviceContext) -> list[tuple[str, str]]:
     doubts = []
     for direction in scores["directions"]:
         count, name = direction["images"], direction["from"]
@@ -76,16 +76,16 @@ def _unjudgeable(scores: dict[str, Any], circumstances: Circumstances) -> list[t
                 f"One of the two checking networks agrees with the classifier on only {agreement:.0%} of real "
                 f"'{name}' images, so it cannot confirm anything; {LEAST_AGREEMENT:.0%} are needed."
             )
-            doubts.append((reason, _more_data(circumstances) or f"Try {_scaled(circumstances, 3, 'twin_steps')}."))
+            doubts.append((reason, _more_data(context) or f"Try {_scaled(context, 3, 'twin_steps')}."))
     return doubts
 
 
-def _more_data(circumstances: Circumstances) -> str:
-    if circumstances.training_images >= AMPLE_DATA:
+def _more_data(context: AdviceContext) -> str:
+    if context.training_images >= AMPLE_DATA:
         return ""
-    return f"Train on about {AMPLE_DATA:,} images instead of {circumstances.training_images:,}. They need no labels."
+    return f"Train on about {AMPLE_DATA:,} images instead of {context.training_images:,}. They need no labels."
 
 
-def _scaled(circumstances: Circumstances, factor: int, *keys: str) -> str:
-    settings = circumstances.settings or {}
+def _scaled(context: AdviceContext, factor: int, *keys: str) -> str:
+    settings = context.settings or {}
     return " and ".join(f"{key}={factor * settings[key]:g}" for key in keys if settings.get(key))

@@ -1,25 +1,76 @@
-"""Explains one chunk of images: its pictures first, and then the part that records them and marks it as done."""
+"""Explains a chunk of files: their pictures first, and then the part, a record that marks them as done."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
+from typing import TypedDict
 
 import numpy as np
 
-from cfx_dist.checksums import sha256
+from cfx_dist.classifiers.outputs import take
 from cfx_dist.config.commands import ExplainSettings
 from cfx_dist.data.images import encode_image, unfit_edit
-from cfx_dist.errors import UserError
-from cfx_dist.inference.engine import apply_edit, pick, to_value
+from cfx_dist.errors import DamagedFileError, UserError
+from cfx_dist.inference.engine import apply_edit
 from cfx_dist.inference.explainer import Explainer
-from cfx_dist.inference.parts import Entry, Part, picture_name, write_part
-from cfx_dist.inference.pictures import animation, difference_map, difference_png, sheet
-from cfx_dist.inference.search import Result, has_reached, refine
-from cfx_dist.inference.sources import Chunk
-from cfx_dist.storage import Location
+from cfx_dist.inference.inputs import Chunk
+from cfx_dist.inference.strength_search import Result, has_reached
+from cfx_dist.inference.visualize import animation, difference_map, difference_png, image_grid
+from cfx_dist.storage.checksums import read_record, sha256, write_record
+from cfx_dist.storage.location import Location
 
+PARTS = ".parts"
+LONGEST_NAME = 200  # bytes, which leaves a file system's 255 room for extensions
+
+Row = dict[str, str]
+Frame = tuple[np.ndarray, np.ndarray]  # a counterfactual and its edit
 COLUMNS = ("image", "output", "target", "before", "after", "status", "strength", "mean_edit", "picture", "problem")
 FOLDERS = {True: "counterfactuals", False: "not-reached"}
 GIF_FRAMES = 8
+
+
+class Entry(TypedDict):
+    """One image's record: its content's hash, its rows of results, and its pictures' hashes."""
+
+    content: str  # empty for an image that could not be read
+    rows: list[Row]
+    pictures: dict[str, str]
+
+
+Part = dict[str, Entry]
+"""By each image's key."""
+
+
+def write_part(out: Location, part: Part, name: str | None = None) -> None:
+    """It comes after the pictures, so it vouches for them. The same images give the same file."""
+    write_record(
+        out / PARTS / (name or f"{sha256(repr(list(part)).encode())[:16]}.json"), {"images": part}, indent=None
+    )
+
+
+def read_part(out: Location, name: str) -> Part:
+    return read_record(out / PARTS / name, "Run the same command again, which restores it.", ["images"])["images"]
+
+
+def whole_parts(out: Location) -> Iterator[tuple[str, Part]]:
+    """A damaged part is deleted, so its images are explained again."""
+    for name in (out / PARTS).files():
+        try:
+            yield name, read_part(out, name)
+        except DamagedFileError:
+            (out / PARTS / name).delete()
+
+
+def picture_name(key: str) -> str:
+    """`key` with each of its parts short and plain enough to name a file."""
+
+    def usable(part: str) -> str:
+        if len(part.encode()) <= LONGEST_NAME and "\\x" not in part:
+            return part
+        start = part.replace("\\", "").encode()[: LONGEST_NAME // 2].decode(errors="ignore")
+        return f"{start}~{sha256(part.encode())[:12]}"
+
+    return "/".join(map(usable, key.split("/")))
 
 
 def as_text(value: str) -> str:
@@ -32,7 +83,6 @@ class ChunkExplainer:
         self.explainer = Explainer(model, options.classifier, options.device, threads, options.search_seconds)
         self.out, self.options = out, options
         self.card, self.outputs = self.explainer.card, self.explainer.outputs
-        self.pixel_ranges = self.card.pixel_ranges
         self.targets = self._parsed(options.target)
         self.suffixes = [f".{number}" for number, _ in enumerate(self.targets, 1)] if len(self.targets) > 1 else [""]
         self.extension = "png" if len(self.card.shape) == 3 else "npy"
@@ -73,9 +123,7 @@ class ChunkExplainer:
     def _read(self, chunk: Chunk, part: Part) -> Iterator[tuple[str, np.ndarray]]:
         """Each readable image, with its key, once its entry is in `part`. No original is held for long."""
         large = self.options.full_resolution
-        for position, (content, image) in enumerate(
-            chunk.images(self.pixel_ranges, None if large else max(self.card.shape[:2]))
-        ):
+        for position, (content, image) in enumerate(chunk.images(None if large else max(self.card.shape[:2]))):
             entry = part[chunk.key(position)] = Entry(content=content, rows=[], pictures={})
             if not isinstance(image, UserError):
                 image = image if large else self.explainer.fitted([image])[0]
@@ -88,15 +136,14 @@ class ChunkExplainer:
     def _explain(self, originals: Sequence[np.ndarray], names: Sequence[str], entries: Sequence[Entry]) -> None:
         """Gives each image's entry a row for each target, and its pictures."""
         images = self.explainer.fitted(originals)
-        frames: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in names]
+        frames: list[list[Frame]] = [[] for _ in names]
         for text, target, suffix in zip(self.options.target, self.targets, self.suffixes, strict=True):
-            asked, moved, accepted = self.explainer.request(images, target, self.options.output)
-            first = self.explainer.engine.propose(images, asked, moved)
-            result, late = refine(self.explainer.engine, images, accepted, first), first.out_of_time()
+            result = self.explainer.explain(images, target, self.options.output)
             shown = list(zip(result.counterfactuals, result.edits, strict=True))
             if self.options.full_resolution and images.ndim == 4:
-                shown = self._on_originals(originals, result, accepted)
-            before, after = pick(result.before, result.output), pick(result.after, result.output)
+                result, shown = self._on_originals(originals, result)
+            before, after = take(result.before, result.output), take(result.after, result.output)
+            late = result.out_of_time
             for n, (name, entry) in enumerate(zip(names, entries, strict=True)):
                 frames[n].append(shown[n])
                 entry["rows"].append(
@@ -116,17 +163,15 @@ class ChunkExplainer:
             for n, name in enumerate(names):
                 self._write_sequences(entries[n], name, originals[n], frames[n])
 
-    def _on_originals(
-        self, originals: Sequence[np.ndarray], result: Result, accepted: np.ndarray
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The edited originals and their edits. `result` is corrected to the classifier's answers for them."""
+    def _on_originals(self, originals: Sequence[np.ndarray], result: Result) -> tuple[Result, list[Frame]]:
+        """`result` with the classifier's predictions for the edited originals, and those with their edits."""
         pairs = zip(originals, result.edits, strict=True)
         edits = [unfit_edit(edit, original.shape[:2], self.card.fit) for original, edit in pairs]
         pictures = [apply_edit(original, edit) for original, edit in zip(originals, edits, strict=True)]
-        log_odds = self.explainer.engine.judge(self.explainer.fitted(pictures))
-        result.after = to_value(self.outputs, log_odds)
-        result.reached = has_reached(self.outputs, log_odds, accepted, result.output, result.wanted)
-        return list(zip(pictures, edits, strict=True))
+        log_odds = self.explainer.engine.predict_log_odds(self.explainer.fitted(pictures))
+        reached = has_reached(self.outputs, log_odds, result.target, result.output, result.wanted)
+        result = replace(result, after=self.outputs.to_value(log_odds), reached=reached)
+        return result, list(zip(pictures, edits, strict=True))
 
     def _store(self, entry: Entry, file: str, content: bytes) -> None:
         (self.out / file).write(content)
@@ -139,12 +184,10 @@ class ChunkExplainer:
             self._store(entry, f"differences/{name}.png", difference_png(edit))
         return file
 
-    def _write_sequences(
-        self, entry: Entry, name: str, original: np.ndarray, frames: list[tuple[np.ndarray, np.ndarray]]
-    ) -> None:
+    def _write_sequences(self, entry: Entry, name: str, original: np.ndarray, frames: list[Frame]) -> None:
         pictures = [picture for picture, _ in frames]
         if len(frames) > 1:
-            strip = sheet([pictures, [difference_map(edit) for _, edit in frames]])
+            strip = image_grid([pictures, [difference_map(edit) for _, edit in frames]])
             self._store(entry, f"strips/{name}.png", encode_image(strip, "png"))
         elif self.options.gif:
             pictures = [apply_edit(original, np.float32(part) * frames[0][1]) for part in np.linspace(0, 1, GIF_FRAMES)]

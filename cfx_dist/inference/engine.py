@@ -1,18 +1,42 @@
-"""What the strength search needs from a generator, whether it runs on ONNX Runtime or on torch."""
+"""What an exported generator states and gives, whether it runs on ONNX Runtime or on torch."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from cfx_dist.config.classifier import Outputs
+from cfx_dist.classifiers.outputs import Outputs
+from cfx_dist.classifiers.probes import Probe
+from cfx_dist.data.manifest import SampleFormat
 
+FORMAT_VERSION = 2
+METADATA_KEY, CHECKSUM_KEY = "cfx", "cfx_checksum"
+
+INPUTS = ("image", "target", "output")
+OUTPUTS = ("counterfactual", "edit", "before", "after")
+INNER = ("before_log_odds", "after_log_odds", "goal_log_odds", "moved_output")
+"""Named values inside the graph, which the strength search reads."""
 Rows = TypeVar("Rows")
 
 
+class ModelCard(SampleFormat):
+    """What an exported file says about itself, in the ONNX metadata entry `cfx`."""
+
+    format_version: int = FORMAT_VERSION
+    method: str
+    outputs: Outputs
+    typical_log_odds: list[list[float]]
+    preprocessing: dict[str, Any]  # what the graph does to an image for the classifier
+    classifier_inside: bool
+    classifier_returns: str
+    scores: dict[str, Any]
+    clipping_limit: float = 1.0
+    probe: Probe | None = None  # of a classifier that is not inside
+
+
 @dataclass
-class Proposal:
+class Generation:
     """One pass of a generator. `before`, `after` [N, K] and `goal` [N] are log-odds; `output` [N] is the one moved."""
 
     counterfactuals: np.ndarray
@@ -21,21 +45,27 @@ class Proposal:
     after: np.ndarray
     goal: np.ndarray
     output: np.ndarray
-
-    def out_of_time(self) -> np.ndarray:
-        """The images for which a search was cut short."""
-        return np.zeros(len(self.output), bool)
+    out_of_time: np.ndarray = field(default_factory=lambda: np.empty(0, bool))  # for an engine with a time limit
 
 
 class Engine(Protocol):
     outputs: Outputs
     clipping_limit: float
 
-    def propose(self, images: np.ndarray, target: np.ndarray, output: np.ndarray) -> Proposal:
+    def generate(self, images: np.ndarray, target: np.ndarray, output: np.ndarray) -> Generation:
         """`target` and `output` are as the ONNX file takes them; a target of NaN is a flip."""
 
-    def judge(self, images: np.ndarray) -> np.ndarray:
+    def predict_log_odds(self, images: np.ndarray) -> np.ndarray:
         """The classifier's log-odds [N, K]."""
+
+
+class StoredEngine(Engine, Protocol):
+    """An engine on an exported file."""
+
+    card: ModelCard
+    probe: Probe | None
+    batch_size: int
+    on_gpu: bool
 
 
 def in_batches(
@@ -48,33 +78,7 @@ def in_batches(
     parts = list(mapper(work, *([array[start : start + size] for start in starts] for array in arrays)))
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)  # type: ignore[return-value]
-    return type(parts[0])(*(np.concatenate([getattr(p, field.name) for p in parts]) for field in fields(parts[0])))
-
-
-def pick(values: np.ndarray, output: np.ndarray) -> np.ndarray:
-    """From [N, K], each row's `output`."""
-    return values[np.arange(len(values)), output]
-
-
-def sigmoid(t: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-t))
-
-
-def to_value(outputs: Outputs, log_odds: np.ndarray) -> np.ndarray:
-    """Log-odds [N, K] as probabilities, or as a regressor's values."""
-    scores = log_odds * np.array(outputs.units, np.float32) + np.array(outputs.offsets, np.float32)
-    return scores if outputs.kind == "regression" else sigmoid(scores)
-
-
-def side(outputs: Outputs, log_odds: np.ndarray, output: np.ndarray) -> np.ndarray:
-    """Each image's answer: a softmax's class, or 0 or 1 for the side of `output`. It is -1 if not finite."""
-    answer = log_odds.argmax(1) if outputs.kind == "softmax" else pick(log_odds, output) > 0
-    return np.where(np.isfinite(log_odds).all(1), answer, -1)
-
-
-def wanted_side(outputs: Outputs, goal: np.ndarray, output: np.ndarray) -> np.ndarray:
-    return output if outputs.kind == "softmax" else (goal > 0).astype(int)
+    return type(parts[0])(*(np.concatenate([getattr(p, each.name) for p in parts]) for each in fields(parts[0])))
 
 
 def apply_edit(images: np.ndarray, edits: np.ndarray) -> np.ndarray:

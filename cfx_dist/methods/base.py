@@ -1,20 +1,20 @@
 """What the training loop, the evaluation and the export ask of a method."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cfx_dist.classifiers.classifier import Classifier
-from cfx_dist.classifiers.devices import autocast
+from cfx_dist.classifiers.frozen import Classifier, autocast
+from cfx_dist.config.registry import method_class
 from cfx_dist.config.run import RunSettings
-from cfx_dist.data.augment import to_float, warp
-from cfx_dist.data.loaders import Batch
+from cfx_dist.data.loader import Batch, Loader
 from cfx_dist.data.manifest import Label
-from cfx_dist.methods.targets import Targets
+from cfx_dist.data.transforms import to_float, warp
+from cfx_dist.methods.targets import TargetSampler
 
 Tensors = dict[str, Tensor]
 
@@ -27,36 +27,45 @@ class Task:
     labels: Sequence[Label] = ()
     finding: str | None = None
     classifier: Classifier | None = None
+    precision: torch.dtype = torch.float32  # of training
     fresh: bool = True  # False when stored weights are about to be loaded
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
+    @torch.no_grad()
+    def predict(self, x: Tensor) -> Tensor:
+        """The classifier's log-odds, in the precision of training."""
+        assert self.classifier is not None
+        with autocast(self.device, self.precision):
+            return self.classifier(x)
+
 
 @dataclass(frozen=True)
-class Survey:
-    """What is known about each training row before training starts."""
-
-    labels: np.ndarray  # [N, L]
-    log_odds: Tensor = field(default_factory=lambda: torch.empty(0))  # [N, K], when there is a classifier
+class TrainingData:
+    train: Loader
+    validation: Loader
+    log_odds: Tensor = field(default_factory=lambda: torch.empty(0))  # the classifier's for `train`, [N, K]
+    sampling_weights: np.ndarray | None = None  # how often to draw each row. Default: all alike
+    setup_rows: int | None = None  # the most images that `Method.setup` may read. Default: all
 
 
 class Method(nn.Module):
     """Networks and their named losses. All randomness belongs in `prepare`, so that `forward` is a pure function."""
 
-    on_latents = False
-    """Whether the batches of training and validation hold `latent` of each image, which is computed once."""
-
-    def __init__(self, settings: RunSettings, task: Task) -> None:
+    def __init__(self, task: Task, augment: bool = False) -> None:
         super().__init__()
-        self.task, self.augment = task, bool(settings.augment)
-        self.precision = torch.float32  # set by the loop, for networks that `prepare` runs
+        self.task, self.augment = task, augment
 
-    def matrices(self) -> list[nn.Parameter]:
+    @property
+    def trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def muon_parameters(self) -> list[nn.Parameter]:
         """The weights that get orthogonalised updates, which learn faint features (a colour, a rib) far sooner."""
         return []
 
-    def start(self, survey: Survey) -> np.ndarray:
-        """Learn what is needed from the survey. Returns how often to draw each training row."""
-        return np.ones(len(survey.labels))
+    def setup(self, data: TrainingData) -> TrainingData:
+        """Learn what is needed from the data before the first step, without gradients. Returns what to train on."""
+        return data
 
     def pixels(self, batch: Batch) -> Tensor:
         """A batch as float images, augmented while training."""
@@ -69,13 +78,13 @@ class Method(nn.Module):
         """A step's images, targets and noise, each with the batch first. Runs without gradients."""
         return {"x": self.pixels(batch)}
 
-    def weights(self, progress: float) -> dict[str, float]:
+    def loss_weights(self, progress: float) -> dict[str, float]:
         """The weight of each loss when `progress` of the steps are done."""
         raise NotImplementedError
 
     def active_losses(self, progress: float) -> tuple[str, ...]:
         """The names of the losses whose weight is not 0."""
-        return tuple(name for name, weight in self.weights(progress).items() if weight)
+        return tuple(name for name, weight in self.loss_weights(progress).items() if weight)
 
     def forward(self, inputs: Tensors, wanted: tuple[str, ...]) -> Tensors:
         """Each loss in `wanted`, unweighted, as a mean over the batch. Others may be left out to save time."""
@@ -88,23 +97,15 @@ class Method(nn.Module):
     def after_step(self, step: int, average: Callable[[Tensor], Tensor]) -> None:
         """Update running statistics. `average` takes the mean of a tensor over all workers."""
 
-    def study(self, images: Iterable[Tensor]) -> None:
-        """Learn what needs a pass over the training images, before the first step."""
-
-    def latent(self, x: Tensor) -> Tensor | None:
-        """The flat latents of images `x`, if the method has an autoencoder."""
-        autoencoder = getattr(self, "autoencoder", None)
-        return None if autoencoder is None else autoencoder.encode(x).flatten(1)
-
     def preview(self, x: Tensor) -> list[Tensor]:
         """Rows of pictures that show how training is going."""
         return []
 
-    def measure(self, batches: Iterable[Batch]) -> dict[str, Any]:
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
         """Scores of its own on held-out data, for `scores.json`."""
         return {}
 
-    def header(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """Facts to store beside the weights."""
         return {}
 
@@ -112,24 +113,21 @@ class Method(nn.Module):
 class Generator(Method):
     """A method that explains a classifier."""
 
-    searches = False
-    """Whether it optimises each image by itself. It then has nothing to train, and no ONNX file."""
     clipping_limit = 1.0
     """The share of an image's pixels that the strength search may turn black or white."""
 
-    def __init__(self, settings: RunSettings, task: Task) -> None:
-        super().__init__(settings, task)
+    def __init__(self, task: Task, augment: bool = False) -> None:
+        super().__init__(task, augment)
         assert task.classifier is not None
         self.classifier = task.classifier
-        self.targets = Targets(task.classifier.outputs)
+        self.targets = TargetSampler(task.classifier.outputs)
 
-    def start(self, survey: Survey) -> np.ndarray:
-        return self.targets.calibrate(survey.log_odds)
+    def setup(self, data: TrainingData) -> TrainingData:
+        return replace(data, sampling_weights=self.targets.calibrate(data.log_odds))
 
     def prepare(self, batch: Batch) -> Tensors:
         x = self.pixels(batch)
-        with autocast(x.device, self.precision):
-            t0 = self.classifier(x)
+        t0 = self.task.predict(x)
         t1, output = self.targets.draw(t0)
         return {"x": x, "t0": t0, "t1": t1, "output": output}
 
@@ -137,12 +135,8 @@ class Generator(Method):
         """What to add to images `x`, with log-odds `t0` [N, K], for the classifier to say `t1` of `output` [N]."""
         raise NotImplementedError
 
-    def header(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         return {"outputs": self.classifier.outputs.model_dump()}
-
-    def readings(self, x: Tensor, turn: Tensor, share: Tensor) -> Tensors:
-        """What the thesis' metrics are made from, for its own generators. `turn` and `share` [N] are uniform draws."""
-        return {}
 
     def reconstruct(self, x: Tensor) -> Tensor | None:
         """`x` through the method's autoencoder, if it has one."""
@@ -152,3 +146,12 @@ class Generator(Method):
         t0 = self.classifier(x)
         edit = self.edit(x, t0, *self.targets.flip(t0, self.targets.explained[0].expand(len(x))))
         return [x, x + edit, 0.5 + 2 * edit]
+
+
+def build_method(settings: RunSettings, task: Task, implementation: type[Method] | None = None) -> Any:
+    """The method, by default the registry's, with its first weights, which depend on the seed alone."""
+    torch.default_generator.manual_seed(settings.seed)
+    if task.device.type == "cuda":
+        torch.cuda.manual_seed(settings.seed)
+    build: Any = implementation or method_class(settings.method)
+    return build(settings, task).to(task.device, memory_format=torch.channels_last)

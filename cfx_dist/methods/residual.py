@@ -8,19 +8,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cfx_dist.config.methods import ResidualSettings
-from cfx_dist.data.augment import to_float
-from cfx_dist.data.loaders import Batch
+from cfx_dist.data.loader import Batch
+from cfx_dist.data.transforms import to_float
 from cfx_dist.methods.autoencoder import ReconstructionLosses, build_autoencoder
-from cfx_dist.methods.base import Generator, Survey, Task, Tensors
-from cfx_dist.methods.targets import MOST_LIMIT, pick
-from cfx_dist.nets.detail import Detail
-from cfx_dist.nets.trunk import Trunk
+from cfx_dist.methods.base import Generator, Task, Tensors, TrainingData
+from cfx_dist.methods.targets import MOST_LIMIT, gather
+from cfx_dist.nets.latent_resnet import LatentResNet
+from cfx_dist.nets.pyramid import LaplacianPyramid
 
 PRIOR_DRAWS = 4
 GATE_BIAS = 2.0  # the gate starts almost open
@@ -79,42 +78,36 @@ class Residual(Generator):
     batch_moments: Tensor
 
     def __init__(self, settings: ResidualSettings, task: Task) -> None:
-        super().__init__(settings, task)
-        assert settings.trunk_width and settings.trunk_blocks
+        super().__init__(task, settings.augment)
         self.settings, joint = settings, settings.method == "joint"
         self.autoencoder = build_autoencoder(settings, task).requires_grad_(joint)
         self.reconstruction = ReconstructionLosses(self.autoencoder, settings, task) if joint else None
-        self.detail = Detail(settings.detail_bands or 0, self.autoencoder.stride)
+        self.detail = LaplacianPyramid(settings.detail_bands, self.autoencoder.stride)
         channels, rows, columns = self.autoencoder.latent_shape
         latent, explained = (channels + self.detail.bands, rows, columns), len(self.targets.explained)
         size = settings.trunk_width, settings.trunk_blocks
-        self.prior = Trunk(latent, 3 + 2 * explained, latent[0], *size)
-        self.residual = Trunk(latent, 5 * explained, explained * latent[0] + 1, *size)
+        self.prior = LatentResNet(latent, 3 + 2 * explained, latent[0], *size)
+        self.residual = LatentResNet(latent, 5 * explained, explained * latent[0] + 1, *size)
         self.cells = CellBias(*latent[1:])  # last: checkpoints number the weights, and format 1 lacks this one
-        self.clipping_limit = 1.0 if settings.clipping_limit is None else settings.clipping_limit
+        self.clipping_limit = settings.clipping_limit
         limit = NO_LIMIT if self.classifier.outputs.kind == "regression" else MOST_LIMIT
-        self.margin = limit if limit == NO_LIMIT else settings.consistency_margin or limit
+        self.margin = limit if limit == NO_LIMIT else settings.consistency_margin
         self.register_buffer("limit", torch.tensor(limit))
         self.register_buffer("mean", torch.zeros(latent))
         self.register_buffer("spread", torch.ones(()))
         self.register_buffer("batch_moments", torch.zeros(2, *latent), persistent=False)
+        self.register_load_state_dict_pre_hook(_upgrade_format_1)
 
-    def _load_from_state_dict(self, state: Tensors, prefix: str, *rest: Any) -> None:
-        """Format 1 had no limit and no bias for each cell. These values draw what it drew."""
-        state.setdefault(f"{prefix}limit", torch.tensor(NO_LIMIT))
-        state.setdefault(f"{prefix}cells.logits", torch.zeros_like(self.cells.logits))
-        super()._load_from_state_dict(state, prefix, *rest)
-
-    def matrices(self) -> list[nn.Parameter]:
+    def muon_parameters(self) -> list[nn.Parameter]:
         return self.autoencoder.kernels()
 
-    def start(self, survey: Survey) -> np.ndarray:
-        self.log_odds = survey.log_odds
-        return super().start(survey)
+    def setup(self, data: TrainingData) -> TrainingData:
+        self.log_odds = data.log_odds
+        return super().setup(data)
 
     def prepare(self, batch: Batch) -> Tensors:
         if self.training and self.settings.consistency_share != 1:
-            # The survey has the log-odds of the images that are redrawn, as long as those are not warped.
+            # The log-odds of the images that are redrawn are known, as long as those are not warped.
             x, t0, redrawn = to_float(batch.images), self.log_odds[batch.rows], self._redrawn(len(batch.images))
             t1, output = self.targets.draw(t0)
             x = torch.cat([x[:redrawn], self.augmented(x[redrawn:])]) if redrawn < len(x) else x
@@ -130,23 +123,23 @@ class Residual(Generator):
 
     def _redrawn(self, count: int) -> int:
         """How many images of a batch go through the classifier, which costs far more than the rest of a step."""
-        return math.ceil((self.settings.consistency_share or 1) * count)
+        return math.ceil(self.settings.consistency_share * count)
 
-    def weights(self, progress: float) -> dict[str, float]:
+    def loss_weights(self, progress: float) -> dict[str, float]:
         # The classifier has no say until the edits are realistic, and area has no price until they flip it.
         settings, steering, pruning = self.settings, ramp(progress, 0.30, 0.45), ramp(progress, 0.50, 0.65)
         independent = not self.targets.softmax and len(self.classifier.outputs.names) > 1
         return {
             **(self.reconstruction.weights if self.reconstruction else {}),
             "prior": settings.prior_weight,
-            "follow": settings.follow_weight or 0,
+            "follow": settings.follow_weight,
             "consistency": settings.consistency_weight * steering,
             "drift": settings.drift_weight * steering * independent,
-            "gate_area": (settings.gate_weight or 0) * pruning,
-            "gate_energy": (settings.energy_weight or 0) * pruning,
+            "gate_area": settings.gate_weight * pruning,
+            "gate_energy": settings.energy_weight * pruning,
             "gate_slack": GATE_SLACK_WEIGHT,
-            "edit": (settings.edit_weight or 0) * pruning,
-            "clipping": (settings.clipping_weight or 0) * steering,
+            "edit": settings.edit_weight * pruning,
+            "clipping": settings.clipping_weight * steering,
         }
 
     def computed(self, wanted: tuple[str, ...]) -> tuple[str, ...]:
@@ -175,7 +168,7 @@ class Residual(Generator):
             # A bright sticker is small in area, so area alone would let it through for the slightest reaction.
             losses["gate_energy"] = (opening * change.detach()).square().mean()
             losses["edit"] = edit.abs().mean()
-            losses["consistency"] = self._miss(pick(t, output), pick(t1, output)).mean()
+            losses["consistency"] = self._miss(gather(t, output), gather(t1, output)).mean()
             losses["drift"] = (self._miss(t, t0) * ~self.targets.chosen(output)).sum(1).mean() / max(t.shape[1] - 1, 1)
             if self.settings.clipping_weight:
                 losses["clipping"] = (edit.abs() - FREE_HEADROOM * headroom(x, edit)).clamp(min=0).mean()
@@ -248,7 +241,7 @@ class Residual(Generator):
     @torch.no_grad()
     def _transport(self, u: Tensor, t0: Tensor, t1: Tensor) -> Tensor:
         """How real latents differ between `t0` and `t1`: up to noise under `t0`, then down under each of the two."""
-        steps = self.settings.transport_steps or 1
+        steps = self.settings.transport_steps
         times = [(step + 0.5) / steps for step in range(steps)]
         source = self.targets.features(t0)
         for time in times:
@@ -258,3 +251,9 @@ class Residual(Generator):
             u = u - self._velocity(u, u.new_full((len(u),), time), both) / steps
         moved, returned = u.chunk(2)
         return moved - returned
+
+
+def _upgrade_format_1(method: Residual, state: Tensors, prefix: str, *_: Any) -> None:
+    """Format 1 had no limit and no bias for each cell. These values draw what it drew."""
+    state.setdefault(f"{prefix}limit", torch.tensor(NO_LIMIT))
+    state.setdefault(f"{prefix}cells.logits", torch.zeros_like(method.cells.logits))

@@ -4,27 +4,28 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cfx_dist.classifiers.classifier import logit
-from cfx_dist.config.classifier import Outputs
-from cfx_dist.data.sampling import balance
+from cfx_dist.classifiers.frozen import logit
+from cfx_dist.classifiers.outputs import Outputs
+from cfx_dist.data.loader import balance
 
 EXAMPLES = 64
 LEAST_LIMIT, MOST_LIMIT = 4.0, 12.0
 
 
 def sampling_weights(outputs: Outputs, log_odds: Tensor) -> np.ndarray:
-    """How often to draw each image, so that every explained answer comes up equally often."""
-    t = log_odds.cpu().numpy()
-    if outputs.kind == "softmax":
-        return balance(np.where(np.isin(t.argmax(1), outputs.explained), t.argmax(1), -1))
-    return np.mean([balance((t[:, output] > 0).astype(int)) for output in outputs.explained], 0)
+    """How often to draw each image, so that every explained class is predicted equally often."""
+    t, weights = log_odds.cpu().numpy(), []
+    for output in outputs.scored:
+        predicted = outputs.predicted_class(t, output)
+        weights.append(balance(np.where(np.isin(predicted, list(outputs.class_names(output))), predicted, -1)))
+    return np.mean(weights, 0)
 
 
-class Targets(nn.Module):
+class TargetSampler(nn.Module):
     """Log-odds are [N, K]. An `output` [N] says which one of them is to be moved.
 
-    The training images fall into groups: one for each explained class of a softmax, and otherwise the two sides of
-    each output's threshold.
+    The training images fall into groups: one for each explained class of a softmax, and otherwise the negative and
+    the positive class of each output.
     """
 
     explained: Tensor  # [E]
@@ -57,10 +58,10 @@ class Targets(nn.Module):
                 members = t[t.argmax(1) == output]
                 self.examples[group], self.typical[group] = spread(members), members.mean(0)
                 continue
-            for side in (0, 1):
-                values = t[:, output][(t[:, output] > 0) == side].sort().values
-                self.examples[side, :, output], self.rarity[side, output] = spread(values), 1 / len(values)
-                self.typical[side, output] = (2 * side - 1) * values.median().abs().clamp(min=1)
+            for positive in (0, 1):
+                values = t[:, output][(t[:, output] > 0) == positive].sort().values
+                self.examples[positive, :, output], self.rarity[positive, output] = spread(values), 1 / len(values)
+                self.typical[positive, output] = (2 * positive - 1) * values.median().abs().clamp(min=1)
         return sampling_weights(self.outputs, log_odds)
 
     def features(self, t: Tensor) -> Tensor:
@@ -90,7 +91,7 @@ class Targets(nn.Module):
         return torch.where(self.chosen(output), torch.where(keep_real, real, between[:, None]), t0), output
 
     def flip(self, t0: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-        """The typical log-odds of the other side, and the output that moves: for a softmax, the runner-up."""
+        """The typical log-odds of the other class, and the output that moves: for a softmax, the runner-up."""
         if self.softmax:
             group = self._best_other(t0, t0.argmax(1))
             return self.typical[group], self.explained[group]
@@ -105,7 +106,7 @@ class Targets(nn.Module):
             below, above = self.examples[0, 0], self.examples[1, -1]
         else:
             below, above = self.typical
-        own = pick(t0, output)
+        own = gather(t0, output)
         lowest = torch.minimum(below.clamp(-MOST_LIMIT, -LEAST_LIMIT)[output], own)
         highest = torch.maximum(above.clamp(LEAST_LIMIT, MOST_LIMIT)[output], own)
         return self._with(t0, output, torch.minimum(torch.maximum(goal, lowest), highest))
@@ -114,10 +115,10 @@ class Targets(nn.Module):
         """`t0` with `output` at `goal`. A softmax's other classes move along the line to a typical image."""
         rest = t0
         if self.softmax:
-            own = pick(t0, output)
+            own = gather(t0, output)
             same = (self.explained == output[:, None]).float().argmax(1)
             end = self.typical[torch.where(goal > own, same, self._best_other(t0, output))]
-            share = (goal - own).abs() / (pick(end, output) - own).abs().clamp(min=1)
+            share = (goal - own).abs() / (gather(end, output) - own).abs().clamp(min=1)
             rest = t0 + share.clamp(max=1)[:, None] * (end - t0)
         return torch.where(self.chosen(output), goal[:, None], rest)
 
@@ -126,6 +127,6 @@ class Targets(nn.Module):
         return t0.masked_fill(self.chosen(output), -1e9)[:, self.explained].argmax(1)
 
 
-def pick(t: Tensor, output: Tensor) -> Tensor:
+def gather(t: Tensor, output: Tensor) -> Tensor:
     """From [N, K], each row's `output`."""
     return t.gather(1, output[:, None])[:, 0]

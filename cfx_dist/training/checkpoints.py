@@ -3,10 +3,10 @@
 from typing import Any
 
 from cfx_dist import console
-from cfx_dist.data.tensors import load_tensors, save_tensors
 from cfx_dist.errors import DamagedFileError
 from cfx_dist.methods.base import Tensors
-from cfx_dist.storage import Location
+from cfx_dist.storage.location import Location
+from cfx_dist.storage.tensors import encode_tensors, load_tensors
 
 KEPT = 2
 
@@ -19,7 +19,8 @@ class Checkpoints:
         return [self.folder / name for name in reversed(self.folder.files()) if name.startswith("step-")]
 
     def save(self, step: int, tensors: Tensors, header: dict[str, Any]) -> None:
-        save_tensors(new := self.folder / f"step-{step:09}.safetensors", tensors, header)
+        new = self.folder / f"step-{step:09}.safetensors"
+        new.write(encode_tensors(tensors, header))
         files = self._newest_first()
         for file in files[: files.index(new)] + files[files.index(new) + KEPT :]:  # Any later one was damaged.
             file.delete()

@@ -10,16 +10,15 @@ import torch
 
 from cfx_dist import console, shutdown
 from cfx_dist.config.run import RunSettings
-from cfx_dist.data.augment import to_float
-from cfx_dist.data.loaders import Loader
-from cfx_dist.data.tensors import under
+from cfx_dist.data.transforms import to_float
 from cfx_dist.errors import UserError
-from cfx_dist.methods.base import Method, Survey, Tensors
-from cfx_dist.storage import Location
+from cfx_dist.methods.base import Method, Tensors, TrainingData
+from cfx_dist.storage.location import Location
+from cfx_dist.storage.tensors import strip_prefix
 from cfx_dist.training.checkpoints import Checkpoints
+from cfx_dist.training.dist import DistEnv
+from cfx_dist.training.step import TrainStep, tuned_convolutions
 from cfx_dist.training.tracking import Record, Tracker
-from cfx_dist.training.updater import Updater, tuned_convolutions
-from cfx_dist.training.world import World
 
 VALIDATION_IMAGES = 2048
 
@@ -40,36 +39,32 @@ def seed_step(device: torch.device, *numbers: int) -> None:
     (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
 
 
-class Loop:
-    """Trains `method` in `folder`, going on from its last checkpoint. Without a folder, nothing is stored."""
+class Trainer:
+    """Trains `method` on the `data` that its `setup` returned. It resumes in `folder`, if it has one."""
 
     def __init__(
         self,
         method: Method,
         settings: RunSettings,
-        world: World,
-        train: Loader,
-        validation: Loader,
-        survey: Survey,
+        env: DistEnv,
+        data: TrainingData,
         folder: Location | None = None,
         title: str = "Training",
         previews: bool = True,
     ) -> None:
-        assert settings.steps and settings.batch_size
-        self.method, self.settings, self.world, self.title = method, settings, world, title
-        self.train, self.validation, self.folder, self.previews = train, validation, folder, previews
-        self.steps, self.batch_size = settings.steps, math.ceil(settings.batch_size / world.size)
+        self.method, self.settings, self.env, self.title = method, settings, env, title
+        self.data, self.folder, self.previews = data, folder, previews
+        self.steps, self.batch_size = settings.steps, math.ceil(settings.batch_size / env.world_size)
         self.log_every = max(1, min(25, self.steps // 10), self.steps // 400)
         self.validate_every = settings.validate_every or self.log_every
-        self.sampling_weights = method.start(survey)
-        self.updater = Updater(method, settings, world)
+        self.train_step = TrainStep(method, settings, env)
         self.progress = Progress()
         self.tracker: Tracker | None = None
         self.best: Tensors = {}
-        with world.together():
+        with env.sync_errors():
             if folder and (saved := Checkpoints(folder).latest()):
-                self.updater.restore(saved[0])
-                self.best, self.progress = under("best.", saved[0]), Progress(**saved[1]["progress"])
+                self.train_step.restore(saved[0])
+                self.best, self.progress = strip_prefix("best.", saved[0]), Progress(**saved[1]["progress"])
 
     @property
     def finished(self) -> bool:
@@ -85,7 +80,7 @@ class Loop:
             with ExitStack() as cleanup, tuned_convolutions():
                 if self.folder:
                     cleanup.enter_context(shutdown.deferred())
-                if self.folder and self.world.leads:
+                if self.folder and self.env.is_main:
                     self.tracker = Tracker(self.folder, self.progress.step)
                     cleanup.callback(self.tracker.close)
                 self._train(last)
@@ -94,8 +89,8 @@ class Loop:
         self.method.eval()
 
     def _train(self, last: int) -> None:
-        seed, rank, progress = self.settings.seed, self.world.rank, self.progress
-        batches = self.train.endless(self.sampling_weights, self.batch_size, seed, rank, progress.step)
+        seed, rank, progress = self.settings.seed, self.env.rank, self.progress
+        batches = self.data.train.endless(self.data.sampling_weights, self.batch_size, seed, rank, progress.step)
         saved_at = time.monotonic()
         while progress.step < last and not self.finished:
             ahead = (every - progress.step % every for every in (self.log_every, self.validate_every))
@@ -108,23 +103,23 @@ class Loop:
                 asked = time.monotonic()
                 batch = next(batches)
                 waited += time.monotonic() - asked
-                seed_step(self.world.device, seed, rank, step)
+                seed_step(self.env.device, seed, rank, step)
                 with torch.no_grad():
                     inputs = self.method.prepare(batch)
-                for name, loss in self.updater.update(inputs, step).items():
+                for name, loss in self.train_step.update(inputs, step).items():
                     sums[name], counts[name] = sums.get(name, 0) + loss, counts.get(name, 0) + 1
             progress.step += count
 
             # The host waits for the device here, and the ranks agree on what happens next.
             overdue = time.monotonic() - saved_at >= self.settings.checkpoint_seconds
             flags = [
-                torch.full((), float(flag), device=self.world.device) for flag in (overdue, shutdown.requested.is_set())
+                torch.full((), float(flag), device=self.env.device) for flag in (overdue, shutdown.requested.is_set())
             ]
-            *totals, any_due, stopping = self.world.average(torch.stack([*sums.values(), *flags])).tolist()
+            *totals, any_due, stopping = self.env.all_mean(torch.stack([*sums.values(), *flags])).tolist()
             record = {name: total / counts[name] for name, total in zip(sums, totals, strict=True)}
             self._require_finite([name for name, value in record.items() if not math.isfinite(value)])
             elapsed = time.monotonic() - began
-            record["images_per_second"] = count * self.batch_size * self.world.size / elapsed
+            record["images_per_second"] = count * self.batch_size * self.env.world_size / elapsed
             record["data_wait"] = waited / elapsed
             self._log(record | self._validate())
             if any_due or stopping or progress.step == last or self.finished:
@@ -145,14 +140,14 @@ class Loop:
         if not self.settings.patience or self.progress.step % self.validate_every:
             return {}
         self.method.eval()
-        seed_step(self.world.device, self.settings.seed)
-        rows = np.arange(min(VALIDATION_IMAGES, len(self.validation.split)))
+        seed_step(self.env.device, self.settings.seed)
+        rows = np.arange(min(VALIDATION_IMAGES, len(self.data.validation.split)))
         with torch.no_grad():
             parts = [
-                self.updater.objective(self.method, self.method.prepare(batch), 1.0)[0] * len(batch.rows)
-                for batch in self.validation.read(rows, max(self.batch_size, 128))
+                self.train_step.objective(self.method, self.method.prepare(batch), 1.0)[0] * len(batch.rows)
+                for batch in self.data.validation.read(rows, max(self.batch_size, 128))
             ]
-        loss = self.world.average(torch.stack(parts).sum() / len(rows)).item()
+        loss = self.env.all_mean(torch.stack(parts).sum() / len(rows)).item()
         self.progress.validations_since_best += 1
         if self.progress.best_loss is None or loss < self.progress.best_loss:
             self.progress.best_loss, self.progress.validations_since_best = loss, 0
@@ -168,14 +163,14 @@ class Loop:
         console.progress(self.title, self.progress.step, self.progress.step if self.finished else self.steps, note)
 
     def _save(self) -> None:
-        state = self.updater.state()
+        state = self.train_step.state()
         self._require_finite([name for name, value in state.items() if not value.isfinite().all()])
-        with self.world.together():
+        with self.env.sync_errors():
             if self.folder and self.tracker:
                 self.method.eval()
-                if len(self.train.split.shape) == 3 and self.previews:
+                if len(self.data.train.split.shape) == 3 and self.previews:
                     with torch.no_grad():
-                        rows = self.method.preview(to_float(self.validation.first(8).images))
+                        rows = self.method.preview(to_float(self.data.validation.first(8).images))
                     self.tracker.show(self.progress.step, rows)
                 self.tracker.publish(self.progress.history)
                 best = {f"best.{name}": value for name, value in self.best.items()}

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cfx_dist.checksums import read_checksums
-from cfx_dist.storage import Location
+from cfx_dist.storage.checksums import read_checksums
+from cfx_dist.storage.location import Location
 from cfx_dist.training.checkpoints import Checkpoints
 
 METRICS = "metrics.jsonl"
@@ -35,10 +35,10 @@ class Tracker:
                 self.writer.add_scalar(name, value, record["step"])
 
     def show(self, step: int, rows: Sequence[Tensor]) -> None:
-        """`rows` of float images [N, C, H, W], as one sheet."""
+        """`rows` of float images [N, C, H, W], as one grid."""
         if rows:
-            sheet = torch.cat([torch.cat(list(row), 2) for row in rows], 1)
-            self.writer.add_image("samples", sheet.float().clamp(0, 1).cpu(), step)
+            grid = torch.cat([torch.cat(list(row), 2) for row in rows], 1)
+            self.writer.add_image("samples", grid.float().clamp(0, 1).cpu(), step)
 
     def publish(self, history: Sequence[Record]) -> None:
         """Each call sends a file of its own, so that the workers never wait for earlier pictures to be sent again."""

@@ -1,0 +1,54 @@
+"""`cfx demo`: the whole product on built-in data, with one honest classifier and one that cheats."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from cfx_dist import console
+from cfx_dist.commands.explain import ExplainJob
+from cfx_dist.config.commands import ExplainSettings
+from cfx_dist.config.pack import PackSettings
+from cfx_dist.config.recipes import load_settings
+from cfx_dist.distributed import cluster
+from cfx_dist.evaluation.text import describe
+from cfx_dist.packing.pipeline import pack
+from cfx_dist.storage.location import Location
+
+if TYPE_CHECKING:
+    from cfx_dist.training.dist import DistEnv
+
+PACKING = PackSettings(size="64")
+TRAINING: dict[str, dict[str, Any]] = {"classifier": {}, "joint": {"steps": 600}}  # by recipe
+# Both classifiers answer "effusion?". The cheat was taught the corner tag, which goes with it nine times in ten.
+CLASSIFIERS = {"honest": "effusion", "cheat": "tag"}
+
+
+def demo(out: str) -> None:
+    folder = Location.of(out)
+    console.say("Drawing chest phantoms. In most of them, a corner tag goes with fluid at the lung base.")
+    pack("phantom-tagged", folder / "shards", PACKING)
+    pack("phantom-independent", folder / "lessons", PACKING.replace(seed=1))
+    with cluster.connected():
+        from cfx_dist.distributed.ray_train import on_one_worker
+
+        on_one_worker(partial(_train, folder, TRAINING), folder, {}, retries=1)
+    for name in CLASSIFIERS:
+        ExplainJob(
+            str(folder / name), [str(folder / "shards")], str(folder / name / "explained"), ExplainSettings()
+        ).run()
+    console.say("\nBoth classifiers are accurate. See which one looks at the lung, and which at the tag:")
+    for name in CLASSIFIERS:
+        console.say(str(folder / name / "report.html"))
+
+
+def _train(folder: Location, training: dict[str, dict[str, Any]], env: "DistEnv") -> None:
+    from cfx_dist.runs.train import run_here
+
+    def run(recipe: str, data: str, out: str, **settings: Any) -> dict[str, Any]:
+        places = {"data": str(folder / data), "out": str(folder / out)}
+        return run_here(load_settings(recipe, places | training[recipe] | settings), env=env)
+
+    for name, label in CLASSIFIERS.items():
+        console.say(f"\nThe {name} classifier, and a generator that explains it:")
+        run("classifier", "lessons", f"{name}-classifier", labels=label)
+        classifier = {"path": str(folder / f"{name}-classifier"), "names": "clear,effusion"}
+        console.say(describe(run("joint", "shards", name, classifier=classifier)))

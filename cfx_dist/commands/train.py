@@ -1,0 +1,82 @@
+"""`cfx train`: checks on the driver, then the run on Ray Train."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from cfx_dist import console
+from cfx_dist.config.classifier import FROM_PYTHON
+from cfx_dist.config.recipes import load_settings
+from cfx_dist.config.run import GeneratorSettings, JobSettings, RunSettings
+from cfx_dist.data.manifest import Manifest
+from cfx_dist.distributed import cluster
+from cfx_dist.distributed.resources import WorkerSpec, plan_run, working_gpus
+from cfx_dist.distributed.storage_checks import check_storage, require_persistent
+from cfx_dist.evaluation.text import describe
+from cfx_dist.storage.location import Location
+from cfx_dist.storage.output_folders import locked
+
+if TYPE_CHECKING:
+    from torch import nn
+
+ClassifierSource: TypeAlias = "str | os.PathLike[str] | nn.Module | Callable[..., Any] | None"
+
+
+def train(recipe: str | os.PathLike[str], classifier: ClassifierSource = None, **overrides: Any) -> dict[str, Any]:
+    """Train `recipe`, or resume it, and return the contents of its `scores.json`.
+
+    `overrides` are the command's `key=value` settings; pass dotted ones as `**{"classifier.mean": 0.5}`. `classifier`
+    may also be a `torch.nn.Module`, which is copied, or a function of float32 [N, C, H, W] numpy images in [0, 1].
+    """
+    model = name_classifier(classifier, overrides)
+    settings = load_settings(recipe, overrides)
+    if model is not None:
+        cluster.require_sendable(model)
+    with checked_cluster(settings) as gpus:
+        from cfx_dist.runs.directory import RunDir  # These import torch, which the checks need not wait for.
+        from cfx_dist.runs.preflight import preflight
+
+        resolved, out = preflight(settings, model, gpus), Location.of(settings.out)
+        if scores := RunDir(out).finished_scores(resolved):
+            console.say(f"{out} is already finished, with these settings.")
+        else:
+            scores = _on_workers(resolved, model, plan_run(resolved, gpus()))
+    console.say(describe(scores))
+    console.say(f"Report: {out / 'report.html'}" if isinstance(resolved, GeneratorSettings) else f"Model: {out}")
+    return scores
+
+
+@contextmanager
+def checked_cluster(settings: JobSettings, dashboard: bool = False) -> Iterator[Callable[[], float]]:
+    """Lock `out`, and join a cluster that can do the job. Yields a function that gives a worker's GPUs."""
+    out = require_persistent(settings.out)
+    Manifest.read(Location.of(settings.data))
+    with locked(out) as confirm_lock, cluster.connected(dashboard):
+        plan_run(settings, settings.gpus_per_worker)  # refuses what can never start
+        check_storage(out, {key.removesuffix(".path"): path for key, path in settings.paths().items()})
+        confirm_lock()
+        yield cache(partial(working_gpus, settings.gpus_per_worker))
+
+
+def name_classifier(classifier: ClassifierSource, overrides: dict[str, Any]) -> Any:
+    """Put `classifier` among the `overrides`. Returns it if it is a Python object, which settings cannot hold."""
+    model = classifier if callable(classifier) else None
+    if classifier is not None:
+        overrides["classifier"] = FROM_PYTHON if model is not None else classifier
+    return model
+
+
+def _on_workers(settings: RunSettings, model: Any, spec: WorkerSpec) -> dict[str, Any]:
+    from cfx_dist.distributed.ray_train import on_workers
+    from cfx_dist.runs.train import execute
+
+    work, out = partial(execute, settings, model), Location.of(settings.out)
+    console.say(f"Starting {spec}.")
+    if spec.gpus and spec.workers > 1 and isinstance(settings, GeneratorSettings):
+        on_workers(partial(work, finishing=False), spec, out, settings.max_failures)
+        console.say("Training is done. One worker scores and exports, and the other GPUs are free.")
+        work, spec = partial(work, estimating=False), replace(spec, workers=1)
+    return on_workers(work, spec, out, settings.max_failures)

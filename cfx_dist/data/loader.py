@@ -1,0 +1,190 @@
+"""The loader: the rows that it is asked for, or a seeded endless stream of them, as batches on the device."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.util import find_spec
+from itertools import count
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cfx_dist.data.dataset import Split, decoded_batches
+from cfx_dist.data.transforms import to_float
+from cfx_dist.errors import UserError
+
+CPU_CACHE_GB = 2
+GPU_CACHE_SHARE = 0.3
+ROWS_PER_PLAN = 200_000
+FILL_BATCH = 256
+EVAL_BATCH = 128
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: Tensor  # uint8 [N, H, W, C], or float32 [N, D]
+    labels: Tensor  # float32 [N, L], NaN where unknown
+    rows: Tensor  # int64 [N]
+
+
+class Reader(Protocol):
+    def read(self, rows: np.ndarray, batch_size: int) -> Iterator[Tensor]:
+        """The images of `rows`, in batches that are full except for the last."""
+
+
+class Loader:
+    def __init__(self, split: Split, device: torch.device, kind: str = "auto", cache_gb: float | None = None) -> None:
+        self.split, self.device = split, device
+        size = len(split) * math.prod(split.shape) * (1 if len(split.shape) == 3 else 4)
+        cached = size <= 1e9 * (default_cache_gb(device) if cache_gb is None else cache_gb)
+        self.cache_bytes = size if cached else 0
+        # DALI is the faster on a CPU too, but one pass to fill the cache does not repay its import.
+        self.reader = _decoder(split, device, kind, prefer_dali=device.type == "cuda" or not cached)
+        if size and cached:
+            self.reader = CacheReader(self.reader.read, len(split), device)
+        self.labels = torch.from_numpy(split.labels).to(device)
+
+    def read(self, rows: np.ndarray, batch_size: int) -> Iterator[Batch]:
+        return self._batches(self.reader.read(rows, batch_size), rows, batch_size)
+
+    def _batches(self, decoded: Iterator[Tensor], rows: np.ndarray, batch_size: int) -> Iterator[Batch]:
+        numbers = torch.from_numpy(rows).to(self.device).split(batch_size) if len(rows) else ()
+        for images, chosen in zip(decoded, numbers, strict=True):
+            yield Batch(images, self.labels[chosen], chosen)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.read(np.arange(len(self.split)), EVAL_BATCH)
+
+    def floats(self, most: int | None = None) -> Iterator[Tensor]:
+        """The split, or its first `most` rows, as batches of float images."""
+        return (to_float(batch.images) for batch in self.read(np.arange(len(self.split))[:most], EVAL_BATCH))
+
+    def encoded(self, encode: Callable[[Tensor], Tensor]) -> "Loader":
+        """A loader whose batches hold what `encode` makes of the float images. Each image is encoded once."""
+
+        def read(rows: np.ndarray, batch_size: int) -> Iterator[Tensor]:
+            return (torch.no_grad()(encode)(to_float(images)) for images in self.reader.read(rows, batch_size))
+
+        latents = copy.copy(self)
+        latents.reader = CacheReader(read, len(self.split), self.device)
+        return latents
+
+    def first(self, count: int) -> Batch:
+        """Up to `count` rows as one batch. Shards are shuffled, so this is a fair sample."""
+        return self.take(np.arange(min(count, len(self.split))))
+
+    def take(self, rows: np.ndarray) -> Batch:
+        """`rows` as one batch. It never fills the cache."""
+        read = self.reader.peek if isinstance(self.reader, CacheReader) else self.reader.read
+        (batch,) = self._batches(read(rows, len(rows)), rows, len(rows))
+        return batch
+
+    def endless(self, weights: np.ndarray | None, batch_size: int, seed: int, rank: int, step: int) -> Iterator[Batch]:
+        """One rank's training batches, from `step` on."""
+        weights = np.ones(len(self.split)) if weights is None else weights
+        chunk = math.ceil(ROWS_PER_PLAN / batch_size) * batch_size
+        for rows in training_rows(self.split, weights, seed, rank, step * batch_size, chunk):
+            yield from self.read(rows, batch_size)
+
+
+def default_cache_gb(device: torch.device, gpus: float = 1) -> float:
+    """`gpus` is the worker's share of its GPU."""
+    if device.type == "cuda":
+        return GPU_CACHE_SHARE * gpus * torch.cuda.get_device_properties(device).total_memory / 1e9
+    return CPU_CACHE_GB
+
+
+def dali_installed() -> bool:
+    return find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
+
+
+def _decoder(split: Split, device: torch.device, kind: str, prefer_dali: bool) -> Reader:
+    usable = len(split.shape) == 3 and dali_installed()
+    if kind == "dali" and not usable:
+        raise UserError("loader=dali needs Linux, the nvidia-dali package and image data. Use loader=webdataset.")
+    if kind == "dali" or (kind == "auto" and usable and prefer_dali):
+        from cfx_dist.data.dali import DaliReader
+
+        return DaliReader(split, device)
+    return WebDatasetReader(split, device)
+
+
+class CacheReader:
+    def __init__(self, decode: Callable[[np.ndarray, int], Iterator[Tensor]], count: int, device: torch.device) -> None:
+        self.decode, self.count, self.device = decode, count, device
+
+    @cached_property
+    def images(self) -> Tensor:
+        held = torch.empty(0)
+        for number, batch in enumerate(self.decode(np.arange(self.count), FILL_BATCH)):
+            if number == 0:
+                held = batch.new_empty((self.count, *batch.shape[1:]))
+            held[number * FILL_BATCH : (number + 1) * FILL_BATCH] = batch
+        return held
+
+    def peek(self, rows: np.ndarray, batch_size: int) -> Iterator[Tensor]:
+        """Like `read`, but decodes just `rows` while nothing is held."""
+        return (self.read if "images" in vars(self) else self.decode)(rows, batch_size)
+
+    def read(self, rows: np.ndarray, batch_size: int) -> Iterator[Tensor]:
+        numbers = torch.from_numpy(rows).to(self.device)
+        for start in range(0, len(rows), batch_size):
+            yield self.images.index_select(0, numbers[start : start + batch_size])
+
+
+class WebDatasetReader:
+    def __init__(self, split: Split, device: torch.device) -> None:
+        self.split, self.device = split, device
+
+    def read(self, rows: np.ndarray, batch_size: int) -> Iterator[Tensor]:
+        from webdataset.tariterators import tar_file_iterator
+
+        def members(shard: int) -> list[bytes]:
+            # Only the bytes are taken from webdataset: its own decoders unpickle some members.
+            suffix = f".{self.split.manifest.extension}"
+            with self.split.shard_file(shard).open("rb") as stream:
+                found = tar_file_iterator(stream, select_files=lambda name: name.endswith(suffix))
+                return [member["data"] for member in found]
+
+        for batch in decoded_batches(self.split, rows, batch_size, members, torch.get_num_threads()):
+            images = torch.from_numpy(batch)
+            yield images.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else images
+
+
+def balance(groups: np.ndarray) -> np.ndarray:
+    """Weights under which each group is drawn equally often. Rows in a negative group are never drawn."""
+    known = groups >= 0
+    weights = np.zeros(len(groups))
+    weights[known] = 1 / np.bincount(groups[known])[groups[known]]
+    return weights
+
+
+def training_rows(
+    split: Split, weights: np.ndarray, seed: int, rank: int, skip: int, chunk: int
+) -> Iterator[np.ndarray]:
+    """One rank's endless stream of rows, without its first `skip`, in arrays of `chunk`.
+
+    Each epoch is a systematic sample by weight, so equal weights give every row once. It visits the shards in a
+    random order, and each shard's rows in a random order, which lets a loader read one shard at a time.
+    """
+    cumulative = np.cumsum(weights) / weights.sum()
+    # Longer epochs than the effective sample size would repeat a rare finding's images within a batch.
+    length = max(1, round(weights.sum() ** 2 / np.square(weights).sum()))
+    first_epoch, offset = divmod(skip, length)
+    waiting: list[np.ndarray] = []
+    held = 0
+    for epoch in count(first_epoch):
+        rng = np.random.default_rng([seed, rank, epoch])
+        rows = np.searchsorted(cumulative, (np.arange(length) + rng.random()) / length, side="right")
+        rows = rng.permutation(rows.clip(max=len(weights) - 1))
+        turn = rng.permutation(len(split.starts))[split.shard_of(rows)]
+        waiting.append(rows[np.argsort(turn, kind="stable")][offset:])
+        held, offset = held + length - offset, 0
+        while held >= chunk:
+            ready, rest = np.split(np.concatenate(waiting), [chunk])
+            waiting, held = [rest], len(rest)
+            yield ready

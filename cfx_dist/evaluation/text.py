@@ -1,0 +1,72 @@
+"""Scores in words and as text tables. Needs no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+VERDICT_SUBJECT = "the counterfactuals"
+NOT_THE_CLASSIFIER = "The verdict is not on the classifier. Whether it relies on the right things is for you to judge."
+
+
+@dataclass(frozen=True)
+class Metric:
+    key: str
+    title: str
+    style: str
+    meaning: str
+
+    def show(self, scores: Mapping[str, Any]) -> str:
+        value = scores.get(self.key)
+        return "missing" if value is None else format(value, self.style)
+
+
+# fmt: off
+METRIC_TABLE = [
+    Metric("flip_rate", "Flipped", ".1%", "The classifier gave the other answer for the redrawn image."),
+    Metric("confirmed_flip_rate", "Confirmed", ".1%", "Two independent networks did too. The worse direction counts."),
+    Metric("mean_edit", "Mean edit", ".3f", "The average change of a value. For a pixel, black to white is 1."),
+    Metric("edit_area", "Area edited", ".0%", "The share of pixels that changed by more than ten grey levels."),
+    Metric("newly_clipped", "Newly clipped", ".2%", "The share of pixels that the edit took to black or white."),
+    Metric("consistency_r2", "Consistency R²", ".3f", "How exactly a requested probability is met; 1 is perfect."),
+    Metric("consistency_r2_one_pass", "R², one pass", ".2f", "The same without adjusting the edit's strength."),
+    Metric("survives_jpeg", "Survives JPEG", ".0%", "Flips that hold after ordinary compression."),
+    Metric("survives_smoothing", "Survives smoothing", ".0%", "Flips that hold when the edit is blurred."),
+    Metric("cout", "COUT", ".2f", "From -1 to 1: high when a few pixels carry the whole change."),
+    Metric("lpips", "LPIPS", ".3f", "How different the redrawn image looks (VGG); 0 is identical."),
+    Metric("realism", "Distance from real", ".3f", "How unlike real images they look to a pretrained network."),
+    Metric("realism_of_real", "The same for real images", ".3f", "What real images score on the line above."),
+    Metric("reconstruction_agreement", "Autoencoder keeps the answer", ".0%",
+            "Low when the classifier relies on detail that the generator cannot draw."),
+]
+# fmt: on
+COMPARED = [metric for metric in METRIC_TABLE if metric.key not in ("realism_of_real", "reconstruction_agreement")]
+HEADLINES = [
+    metric
+    for metric in METRIC_TABLE
+    if metric.key.startswith(("flip_rate", "confirmed_flip_rate", "mean_edit", "newly_clipped", "consistency_r2"))
+]
+
+
+def describe(scores: Mapping[str, Any]) -> str:
+    """What a finished run prints."""
+    if "verdict" not in scores:
+        shown = {key: value for key, value in scores.items() if isinstance(value, float)}
+        return "\n".join(f"Held-out {key.replace('_', ' ')}: {value:.4g}" for key, value in shown.items())
+    lines = []
+    for output in scores["outputs"]:
+        subject = f" for {output['output']}" if len(scores["outputs"]) > 1 else ""
+        lines += [
+            f"Verdict on {VERDICT_SUBJECT}{subject}: {output['verdict']}",
+            *(f"  {line}" for line in output["reasons"] + output["advice"]),
+        ]
+        lines.append("  " + " | ".join(f"{metric.title} {metric.show(output)}" for metric in HEADLINES))
+    return "\n".join([*lines, NOT_THE_CLASSIFIER])
+
+
+def comparison_table(table: Mapping[str, Mapping[str, Any]]) -> str:
+    """Markdown, aligned so that it also reads as plain text."""
+    rows = [["Method", f"Verdict on {VERDICT_SUBJECT}", *(metric.title for metric in HEADLINES)]]
+    rows += [[name, scores["verdict"], *(m.show(scores) for m in HEADLINES)] for name, scores in table.items()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)

@@ -1,0 +1,47 @@
+"""Difference maps, strips and animations. Needs neither torch nor matplotlib."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+FULL_COLOUR_AT = 0.25
+_DARKER, _BRIGHTER = np.array([33, 102, 172]), np.array([178, 24, 43])
+_LEVELS = np.linspace(-1, 1, 255)[:, None]
+_PALETTE = np.rint(255 + np.abs(_LEVELS) * (np.where(_LEVELS > 0, _BRIGHTER, _DARKER) - 255)).astype(np.uint8)
+
+
+def difference_map(edit: np.ndarray, full: float = FULL_COLOUR_AT) -> np.ndarray:
+    """An edit [H, W, C] as RGB: red where it brightens, and blue where it darkens. Colour shows its largest channel."""
+    return _PALETTE.take(_levels(edit, full), 0)
+
+
+def difference_png(edit: np.ndarray) -> bytes:
+    """`difference_map` as a file with a palette, which is a third of the bytes to compress."""
+    picture, stream = Image.fromarray(_levels(edit, FULL_COLOUR_AT)), io.BytesIO()
+    picture.putpalette(_PALETTE.tobytes())
+    picture.save(stream, "PNG", compress_level=1)
+    return stream.getvalue()
+
+
+def _levels(edit: np.ndarray, full: float) -> np.ndarray:
+    strongest = edit if edit.shape[2] == 1 else np.take_along_axis(edit, np.abs(edit).argmax(2)[..., None], 2)
+    return (np.nan_to_num(strongest[..., 0]) * (127 / full) + 127.5).clip(0, 254).astype(np.uint8)
+
+
+def rgb(image: np.ndarray) -> np.ndarray:
+    return image if image.shape[2] == 3 else image.repeat(3, 2)
+
+
+def image_grid(rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+    """Rows of equally large images as one RGB picture."""
+    return np.concatenate([np.concatenate([rgb(image) for image in row], 1) for row in rows])
+
+
+def animation(frames: Sequence[np.ndarray]) -> bytes:
+    """A GIF that plays `frames` forth and back."""
+    first, *rest = (Image.fromarray(frame.squeeze(2) if frame.shape[2] == 1 else frame) for frame in frames)
+    stream = io.BytesIO()
+    first.save(stream, "GIF", save_all=True, append_images=[*rest, *rest[-2::-1]], duration=200, loop=0)
+    return stream.getvalue()

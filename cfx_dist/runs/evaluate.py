@@ -1,0 +1,113 @@
+"""Scores generators on one set of held-out images, with one pair of surrogates (in settings and files: twins)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from cfx_dist import console
+from cfx_dist.classifiers.frozen import Classifier
+from cfx_dist.config.run import RunSettings
+from cfx_dist.data.loader import EVAL_BATCH, Loader
+from cfx_dist.errors import UserError
+from cfx_dist.evaluation.results import REDUCED_SAMPLES, EvalResults, SampleSizes
+from cfx_dist.evaluation.scores import PerceptualMetrics, Scores, full_scores, summarise
+from cfx_dist.evaluation.verdict import AdviceContext
+from cfx_dist.inference.torch_engine import engine_for, on_images
+from cfx_dist.methods.base import Generator
+from cfx_dist.methods.targets import sampling_weights
+from cfx_dist.papers.evaluation import paper_scores
+from cfx_dist.runs.context import RunContext
+from cfx_dist.runs.stages import SURROGATES, distil, distillation_settings
+from cfx_dist.storage.location import Location
+
+CANDIDATES_PER_IMAGE = 10
+MLP_MUST_AGREE = 0.85
+AGREEMENT_IMAGES = 1000
+SURROGATE_NETWORKS = ["plain-cnn", "mlp"]
+
+
+def sample_sizes(ctx: RunContext) -> SampleSizes:
+    return REDUCED_SAMPLES if ctx.train.split.info.is_reduced(ctx.settings.effort) else SampleSizes()
+
+
+@torch.no_grad()
+def choose_images(classifier: Classifier, loader: Loader, most: int) -> np.ndarray:
+    """The images whose predicted class is explained. When there are too many, the rarer classes keep theirs."""
+    rows = np.arange(min(len(loader.split), CANDIDATES_PER_IMAGE * most))
+    if len(rows) > most or (len(rows) and classifier.outputs.kind == "softmax"):
+        weights = sampling_weights(classifier.outputs, torch.cat([classifier(x) for x in loader.floats(len(rows))]))
+        rows, weights = rows[weights > 0], weights[weights > 0]
+        rows = np.sort(rows[np.argsort(np.random.default_rng(0).exponential(1 / weights))[:most]])
+    if not len(rows):
+        raise UserError(f"The {loader.split.name} split of {loader.split.folder} has no image to score on.")
+    return torch.cat([batch.images for batch in loader.read(rows, EVAL_BATCH)]).cpu().numpy()
+
+
+def train_surrogates(ctx: RunContext, folder: Location, seed: int) -> dict[str, nn.Module]:
+    """A CNN and an MLP, kept in `folder`. Where the MLP cannot see what the classifier sees, a second CNN does."""
+    seed, outputs = ctx.settings.seed + seed, ctx.classifier.outputs
+    surrogates = distil(ctx, folder / SURROGATES, distillation_settings(ctx, "twins", SURROGATE_NETWORKS, seed))
+    images = choose_images(ctx.classifier, ctx.val, AGREEMENT_IMAGES)
+    log_odds = on_images(ctx.classifier, images, ctx.env.device)
+
+    def lowest_agreement(surrogate: nn.Module) -> float:
+        rates, both = [], (log_odds, on_images(surrogate, images, ctx.env.device))
+        for output in outputs.scored:
+            truth, guess = (outputs.predicted_class(each, output) for each in both)
+            rates += [(guess[truth == index] == index).mean() for index in np.unique(truth)]
+        return min(rates)
+
+    if (agreement := lowest_agreement(surrogates["mlp"])) < MLP_MUST_AGREE and images.ndim == 4:
+        settings = distillation_settings(ctx, "twins", ["pooling-cnn"], seed + 1)
+        second = distil(ctx, folder / "second-twin.safetensors", settings)
+        if lowest_agreement(second["pooling-cnn"]) > agreement:
+            return {"plain-cnn": surrogates["plain-cnn"], **second}
+    return surrogates
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    ctx: RunContext
+    held_out: Loader
+    images: np.ndarray
+    surrogates: dict[str, nn.Module]
+    perceptual: PerceptualMetrics
+
+    @staticmethod
+    def prepare(
+        ctx: RunContext, held_out: Loader, folder: Location, seed: int = 1000, download: bool = False
+    ) -> "Evaluator":
+        """Trains the surrogates, on this worker alone, unless `folder` has them."""
+        images = choose_images(ctx.classifier, held_out, ctx.generator_settings.test_images)
+        surrogates = train_surrogates(ctx.local(), folder, seed)
+        return Evaluator(ctx, held_out, images, surrogates, PerceptualMetrics(ctx.env.device, download))
+
+    def results(self, generator: Generator, output: int) -> EvalResults:
+        """They hold every edit, so those of several outputs are made one after another."""
+        return EvalResults(engine_for(generator), self.surrogates, self.images, output, sample_sizes(self.ctx))
+
+    def scores(
+        self,
+        generator: Generator,
+        settings: RunSettings | None,
+        show: Callable[[Scores, EvalResults], object] | None = None,
+        realism_autoencoder: nn.Module | None = None,
+    ) -> Scores:
+        """`settings` are those of the run that the advice is for. `show` gets each output's scores and results."""
+        advice = AdviceContext(len(self.ctx.train.split), settings.model_dump() if settings else None)
+        papers: Scores = {}
+        console.say(f"Scoring on {len(self.images):,} held-out images.")
+
+        def of_output(output: int) -> Scores:
+            results = self.results(generator, output)
+            own = full_scores(results, self.perceptual, advice)
+            papers.update(papers or paper_scores(results, self.ctx.train, self.held_out, realism_autoencoder))
+            if show:
+                show(own | papers, results)
+            return own
+
+        summary = summarise([of_output(output) for output in self.ctx.classifier.outputs.scored])
+        return summary | papers | {"split": self.held_out.split.name, "twins": list(self.surrogates)}

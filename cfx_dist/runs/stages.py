@@ -1,0 +1,124 @@
+"""The costly steps before a run's own training. Every worker must call each one, and its result is stored."""
+
+import json
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from cfx_dist import console
+from cfx_dist.classifiers.checks import check_predictions
+from cfx_dist.config.methods import DistillationSettings
+from cfx_dist.config.registry import settings_class
+from cfx_dist.config.run import RunSettings
+from cfx_dist.data.loader import EVAL_BATCH
+from cfx_dist.data.transforms import to_float
+from cfx_dist.methods.base import Method, Tensors, TrainingData, build_method
+from cfx_dist.methods.distillation import Distillation
+from cfx_dist.runs.context import RunContext
+from cfx_dist.storage.checksums import sha256
+from cfx_dist.storage.location import Location
+from cfx_dist.storage.tensors import MODEL, encode_tensors, is_whole, load_tensors
+from cfx_dist.training.dist import DistEnv
+from cfx_dist.training.loop import Trainer
+
+PREDICTIONS, STUDENT, SURROGATES = "survey.safetensors", "student.safetensors", "twins.safetensors"
+STUDENT_SEED = 77
+
+
+def is_stored(file: Location, env: DistEnv) -> bool:
+    """Whether tensors are there and whole. Every worker hears the same, and so takes the same path."""
+    return not env.all_reduce(torch.tensor(float(not is_whole(file)), device=env.device)).item()
+
+
+def store(file: Location, tensors: Tensors, header: dict[str, Any], env: DistEnv) -> None:
+    """One that is there and whole stays, since other runs know a model by its hash."""
+    with env.sync_errors():
+        if env.is_main and not is_whole(file):
+            file.write(encode_tensors(tensors, header))
+
+
+def store_model(method: Method, settings: RunSettings, env: DistEnv) -> None:
+    header = {"settings": settings.without_paths(), "shape": list(method.task.shape), **method.metadata()}
+    store(Location.of(settings.out) / MODEL, method.state_dict(), header, env)
+
+
+def training_data(ctx: RunContext) -> TrainingData:
+    """With the classifier's predictions for the training images, which are shared out over the workers."""
+    if not ctx.task.classifier:
+        return TrainingData(ctx.train, ctx.val)
+    file, count, env = ctx.shared / PREDICTIONS, len(ctx.train.split), ctx.env
+    if is_stored(file, env):
+        return TrainingData(ctx.train, ctx.val, load_tensors(file)[0]["log_odds"].to(env.device))
+    log_odds = torch.zeros(count, len(ctx.classifier.outputs.names), device=env.device)
+    rows = np.array_split(np.arange(count), env.world_size)[env.rank]
+    for number, batch in enumerate(ctx.train.read(rows, EVAL_BATCH), 1):
+        log_odds[batch.rows] = ctx.task.predict(to_float(batch.images))
+        console.progress("Reading the classifier's answers", min(number * EVAL_BATCH, len(rows)), len(rows))
+    log_odds = env.all_reduce(log_odds)
+    check_predictions(ctx.classifier, log_odds)
+    store(file, {"log_odds": log_odds}, {}, env)
+    return TrainingData(ctx.train, ctx.val, log_odds)
+
+
+def fit(
+    ctx: RunContext, method: Method, settings: RunSettings, folder: Location | None, name: str, until: float = 1.0
+) -> None:
+    """Set `method` up, and train whatever it has to train, up to the share `until` of its steps."""
+    with torch.no_grad():
+        data = method.setup(training_data(ctx))
+    if method.trainable:
+        previews = getattr(ctx.settings, "report_images", True)
+        Trainer(method, settings, ctx.env, data, folder, f"Training {name}", previews).run(until)
+
+
+def distillation_settings(ctx: RunContext, role: str, networks: list[str], seed: int = 0) -> DistillationSettings:
+    """A student trains twice as long as surrogates, and sees the images as the classifier does."""
+    run = ctx.generator_settings
+    steps, size = (2 * run.twin_steps, 0) if role == "student" else (run.twin_steps, run.twin_size)
+    own = {"method": "distillation", "role": role, "networks": networks, "seed": seed, "steps": steps, "size": size}
+    fixed = {"batch_size": 64, "learning_rate": 2e-3, "compile": False}
+    return DistillationSettings.parse(run.model_dump(include={"data", "out", "effort", "augment"}) | own | fixed)
+
+
+def distil(ctx: RunContext, file: Location, settings: DistillationSettings) -> dict[str, nn.Module]:
+    """Networks that imitate the classifier, trained now unless `file` has them."""
+    method = build_method(settings, ctx.task, Distillation)
+    if is_stored(file, ctx.env):
+        method.load_state_dict(load_tensors(file)[0])
+    else:
+        fit(ctx, method, settings, None, f"the {settings.role}")
+        store(file, method.state_dict(), {}, ctx.env)
+    return dict(method.networks.eval().requires_grad_(False))
+
+
+def with_gradient(ctx: RunContext) -> RunContext:
+    """`ctx`, where a classifier that has no gradient gets a student's."""
+    if not ctx.task.classifier or ctx.classifier.network.differentiable:
+        return ctx
+    settings = distillation_settings(ctx, "student", ["student"], STUDENT_SEED)
+    return ctx.with_student(distil(ctx, ctx.shared / STUDENT, settings)["student"])
+
+
+def first_stage_settings(ctx: RunContext) -> RunSettings:
+    """Those of the autoencoder that a run trains first. Its folder is named after the ones that decide its weights."""
+    stage = settings_class(ctx.settings.FIRST_STAGE)
+    values = ctx.settings.model_dump(include=set(stage.model_fields) - {"method"})
+    # `effort` only chooses other settings' defaults, and stored runs name the folder without it.
+    hashed = {key: value for key, value in values.items() if key not in RunSettings.OPERATIONAL | {"effort"}}
+    out = ctx.shared / f"autoencoder-{sha256(json.dumps(hashed).encode())[:8]}"
+    return stage.parse(values | {"method": ctx.settings.FIRST_STAGE, "out": str(out)})
+
+
+def pretrained_autoencoder(ctx: RunContext) -> Location:
+    """The run that `autoencoder` names, or else one that is trained now and kept among the shared results."""
+    if named := ctx.settings.paths().get("autoencoder"):
+        return Location.of(named)
+    settings = first_stage_settings(ctx)
+    folder = Location.of(settings.out)
+    if not is_stored(folder / MODEL, ctx.env):
+        # Other trials may need the same one at this moment, so only the finished model is shared.
+        fit(ctx, method := build_method(settings, ctx.task), settings, ctx.out / folder.name, "the autoencoder")
+        store_model(method, settings, ctx.env)
+    return folder

@@ -1,0 +1,133 @@
+"""One update of a method's weights: mixed precision, compilation, DDP and clipping.
+
+The host never waits for the device here, except once a step under fp16, to learn whether the gradients overflowed.
+"""
+
+import ctypes
+import math
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cfx_dist import compat, console
+from cfx_dist.classifiers.frozen import autocast
+from cfx_dist.config.run import RunSettings
+from cfx_dist.errors import first_line
+from cfx_dist.methods.base import Method, Tensors
+from cfx_dist.storage.tensors import strip_prefix
+from cfx_dist.training.dist import DistEnv
+from cfx_dist.training.muon import MuonAdamW
+
+STEPS_THAT_REPAY_COMPILING = 5000
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and every step would then fault its tensors in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 1 << 30)
+    libc.mallopt(mmap_threshold, 1 << 25)
+
+
+@contextmanager
+def tuned_convolutions() -> Iterator[None]:
+    """Let cuDNN search for the fastest kernels. It does so for each new batch size, which only training repays."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+class Compiled(nn.Module):
+    """A method's losses through `torch.compile`. It belongs inside DDP, so that one rank can give that up alone."""
+
+    def __init__(self, method: Method, on_gpu: bool) -> None:
+        super().__init__()
+        self.method = method
+        self.compiled: Any = torch.compile(method.forward, mode="reduce-overhead" if on_gpu else None, dynamic=False)
+        self.problem: str | None = None
+
+    def forward(self, inputs: Tensors, wanted: tuple[str, ...]) -> Tensors:
+        if self.problem is None:
+            try:
+                with compat.compiling_backward_early():
+                    return self.compiled(inputs, wanted)
+            except Exception as error:  # compilers fail in many ways, and a fault of the method's own recurs below
+                self.problem = first_line(error)
+                console.warn(f"Compilation failed: {self.problem} Going on without it, which is slower.")
+        return self.method(inputs, wanted)
+
+
+class TrainStep:
+    def __init__(self, method: Method, settings: RunSettings, env: DistEnv) -> None:
+        self.method, self.settings, self.env = method, settings, env
+        self.parameters, self.precision = method.trainable, method.task.precision
+        muon_precision = torch.bfloat16 if self.precision == torch.bfloat16 else torch.float32
+        self.optimiser = MuonAdamW(self.parameters, method.muon_parameters(), muon_precision)
+        self.scaler = torch.amp.GradScaler(env.device.type, enabled=self.precision == torch.float16)
+        if not env.on_gpu and platform.libc_ver()[0] == "glibc":
+            _keep_freed_memory()
+        classifier, repays = method.task.classifier, env.on_gpu and settings.steps >= STEPS_THAT_REPAY_COMPILING
+        by_default = settings.compile is None and repays and (not classifier or classifier.network.compiles)
+        self.losses: nn.Module = Compiled(method, env.on_gpu) if settings.compile or by_default else method
+        if env.world_size > 1:
+            # Batch normalisation is the only thing whose buffers the ranks do not keep equal themselves.
+            normalises = any(hasattr(module, "running_mean") for module in method.modules())
+            self.losses = compat.ddp(self.losses, sync_buffers=normalises)
+
+    def rate(self, step: int) -> float:
+        steps = self.settings.steps
+        warm_up = min(100, max(1, steps // 20))
+        decay = 0.5 + 0.5 * math.cos(math.pi * step / steps) if self.settings.schedule == "cosine" else 1
+        return self.settings.learning_rate * min(1, (step + 1) / warm_up) * decay
+
+    def objective(self, losses: Callable[..., Tensors], inputs: Tensors, progress: float) -> tuple[Tensor, Tensors]:
+        """The weighted total, and the losses that have a weight."""
+        weights, wanted = self.method.loss_weights(progress), self.method.active_losses(progress)
+        with autocast(self.env.device, self.precision):
+            named = losses(inputs, self.method.computed(wanted))
+        # Losses of weight 0 stay in the sum, since DDP needs a gradient for every weight.
+        total = torch.stack([weights[name] * loss for name, loss in named.items()]).sum()
+        return total, {name: named[name].detach() for name in wanted}
+
+    def update(self, inputs: Tensors, step: int) -> Tensors:
+        """Make update number `step`, counted from 0. Returns the losses, still on the device."""
+        if self.env.on_gpu:
+            torch.compiler.cudagraph_mark_step_begin()
+        total, named = self.objective(self.losses, inputs, step / self.settings.steps)
+        self.scaler.scale(total).backward()
+        self.scaler.unscale_(self.optimiser)
+        nn.utils.clip_grad_norm_(self.parameters, 1.0, foreach=True)
+        self.optimiser.param_groups[0]["lr"] = self.rate(step)
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.optimiser.zero_grad()
+        with torch.no_grad():
+            self.method.after_step(step + 1, self.env.all_mean)
+        return {"loss": total.detach(), **named}
+
+    def state(self) -> Tensors:
+        tensors = {f"method.{name}": value for name, value in self.method.state_dict().items()}
+        for number, moments in self.optimiser.state_dict()["state"].items():
+            tensors |= {f"optimiser.{number}.{name}": value for name, value in moments.items()}
+        scaler = self.scaler.state_dict()
+        return tensors | {f"scaler.{name}": torch.tensor(value) for name, value in scaler.items()}
+
+    def restore(self, tensors: Tensors) -> None:
+        self.method.load_state_dict(strip_prefix("method.", tensors))
+        state = {}
+        for number, parameter in enumerate(self.parameters):
+            # The fused optimiser walks memory in order, so moments need their parameter's layout.
+            moments = strip_prefix(f"optimiser.{number}.", tensors)
+            state[number] = {
+                name: value if name == "step" else torch.empty_like(parameter).copy_(value)
+                for name, value in moments.items()
+            }
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state})
+        if scaler := strip_prefix("scaler.", tensors):
+            self.scaler.load_state_dict({name: value.item() for name, value in scaler.items()})

@@ -1,0 +1,46 @@
+"""`cfx demo`, and the claim that it shows: an edit lands on the feature that the classifier uses."""
+
+import json
+
+import numpy as np
+import pytest
+from ray_support import assert_plain
+from scipy.ndimage import maximum_filter
+from support import SMALL, images_of, run
+
+from cfx_dist import Explainer
+from cfx_dist.commands import demo
+from cfx_dist.config.pack import PackSettings
+from cfx_dist.packing.pipeline import pack
+
+# The defaults of the demo's 64 px, with fewer steps. Those below 40 px are for digits, where all of an image is edited.
+BRIEF = {"steps": 500, "batch_size": 32, "stem": 2, "widths": "16,32", "latent_channels": 4, "trunk_width": 32}
+BRIEF |= {"follow_weight": 3, "gate_weight": 0.2, "energy_weight": 25, "edit_weight": 0, "twin_steps": 200}
+
+
+def test_the_demo_goes_from_phantoms_to_two_reports_and_their_counterfactuals(cluster, cfx, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "PACKING", PackSettings(size="32", count=400))
+    monkeypatch.setattr(demo, "TRAINING", {"classifier": {"steps": 150, "batch_size": 32}, "joint": SMALL})
+    status, output = cfx("demo", "--out", tmp_path)
+    assert status == 0, output
+    assert_plain(output)
+    for name, label in demo.CLASSIFIERS.items():
+        assert f"labels: [{label}]" in (tmp_path / f"{name}-classifier/config.yaml").read_text()
+        assert json.loads((tmp_path / f"{name}-classifier/scores.json").read_text())["accuracy"] > 0.9
+        assert str(tmp_path / name / "report.html") in output and (tmp_path / name / "report.html").exists()
+        assert len((tmp_path / name / "explained/results.csv").read_text().splitlines()) == 1 + 40
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("used", "unused"), [("effusion", "tag"), ("tag", "effusion")])
+def test_the_edit_lands_on_the_feature_that_is_used_and_spares_one_that_goes_with_it(used, unused, shards, tmp_path):
+    """The classifier learns from data in which the two are independent. The generator sees them agree 9 times in 10."""
+    data, model, out = (tmp_path / name for name in ("data", "classifier", "run"))
+    pack("phantom-tagged", data, PackSettings(size="32", count=1500, seed=1), mapper=map)
+    run("classifier", data=shards, out=model, labels=used, steps=200, batch_size=32)
+    scores = run("joint", data=data, classifier=model, out=out, report_images=False, **BRIEF)
+    energy = np.square(Explainer(out).explain(images_of(data)).edits[..., 0])
+    regions = np.load(data / "test.regions.npz")
+    inside = {name: (energy * maximum_filter(regions[name], 5, axes=(1, 2))).sum() / energy.sum() for name in regions}
+    assert inside[used] > 0.8 and inside[unused] < 0.05
+    assert scores["verdict"] == "trustworthy"
