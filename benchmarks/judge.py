@@ -38,7 +38,7 @@ def judge(data, out):
     if not (out / "scores.json").exists():
         train("classifier", out, data=data)
     ctx = claimed("joint", data=data, classifier=out, out=f"{out}-opened", cache_gb=0)
-    return lambda images: (on_images(ctx.classifier, images, ctx.env.device)[:, 0] > 0).astype(int)
+    return lambda images: (on_images(ctx.classifier, ctx.env.device, images)[:, 0] > 0).astype(int)
 
 
 def main():

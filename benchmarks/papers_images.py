@@ -16,7 +16,7 @@ from cfx_dist.evaluation.figures import chart
 from cfx_dist.evaluation.scores import flip_scores
 from cfx_dist.evaluation.verdict import AdviceContext, decide_verdict
 from cfx_dist.inference.visualize import rgb
-from cfx_dist.papers.evaluation import extremes, thesis_scores
+from cfx_dist.papers.extras import extremes, thesis_scores
 from cfx_dist.runs.evaluate import Evaluator
 from cfx_dist.runs.export import open_generator
 from cfx_dist.storage.location import Location

@@ -15,7 +15,7 @@ from papers_common import Pieces, Runs, is_trained, study_options, trained, with
 from cfx_dist.inference.strength_search import explain_batch
 from cfx_dist.inference.torch_engine import engine_for
 from cfx_dist.papers.autoencoder import open_autoencoder
-from cfx_dist.papers.evaluation import slides_values
+from cfx_dist.papers.extras import slides_values
 from cfx_dist.runs.export import open_generator
 from cfx_dist.storage.location import Location
 from cfx_dist.training.dist import DistEnv

@@ -18,7 +18,7 @@ from cfx_dist.config.pack import PackSettings
 from cfx_dist.evaluation import latents
 from cfx_dist.packing.pipeline import pack
 from cfx_dist.packing.sources import builtin
-from cfx_dist.papers.evaluation import thesis_scores, thesis_terms
+from cfx_dist.papers.extras import thesis_scores, thesis_terms
 from cfx_dist.training.tracking import read_history
 
 SYSTEMS = {"autoencoder": "AE", "cae-plain": "CAE, plain", "cae": "CAE with consistency"}

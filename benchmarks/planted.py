@@ -76,7 +76,7 @@ def pack_copies(out, data, names, wander, side):
         plain = {split: read_images(data, split) for split in SPLITS}
     else:
         plain = {
-            s: np.stack([draw(rng, side, effusion=False, tag=False).image for _ in range(n)])
+            s: np.stack([draw(rng, side, effusion=False, tag=False).values for _ in range(n)])
             for s, n in PHANTOMS.items()
         }
     out.mkdir(parents=True, exist_ok=True)

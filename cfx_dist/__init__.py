@@ -8,7 +8,7 @@ from typing import Any
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
-    "Explainer": "cfx_dist.inference.explainer",
+    "Explainer": "cfx_dist.inference.api",
     "UserError": "cfx_dist.errors",
     "check": "cfx_dist.commands.check",
     "pack": "cfx_dist.commands.pack",

@@ -24,7 +24,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Notice(Event):
-    """A line that reaches the user from any worker or trial, and not only from the leading one."""
+    """A line that reaches the user from any worker or trial, and not only from the main one."""
 
 
 class _Screen:

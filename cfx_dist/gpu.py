@@ -58,19 +58,21 @@ def torch_problem(index: int = 0) -> str | None:
     return None
 
 
-def torch_device(gpu: bool | None, fix: str, index: int = 0) -> "torch.device":
-    """The device to compute on. `gpu` says whether one was asked for; with None, one that works is used.
+def accept_gpu(problem: str | None, asked: object, fix: str) -> bool:
+    """A GPU with a `problem` is an error if it was `asked` for, and is otherwise passed over with a warning."""
+    if problem and asked:
+        raise UserError(f"{problem} {fix}")
+    if problem:
+        console.warn(f"{problem} Running on the CPU.")
+    return not problem
 
-    `fix` ends the error for a GPU that was asked for and does not work.
-    """
+
+def torch_device(gpu: bool | None, fix: str, index: int = 0) -> "torch.device":
+    """The device to compute on. `gpu` says whether one was asked for; with None, one that works is used."""
     import torch
 
-    if gpu is False or (gpu is None and not torch.cuda.is_available() and not gpu_present()):
-        return torch.device("cpu")
-    if problem := torch_problem(index):
-        if gpu:
-            raise UserError(f"{problem} {fix}")
-        console.warn(f"{problem} Running on the CPU.")
+    wanted = gpu or (gpu is None and (torch.cuda.is_available() or gpu_present()))
+    if not wanted or not accept_gpu(torch_problem(index), gpu, fix):
         return torch.device("cpu")
     torch.cuda.set_device(index)
     # Scores and the check of an export need real float32, and TF32 keeps 10 bits of its 23.

@@ -7,9 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from cfx_dist import console
 from cfx_dist.errors import UserError
-from cfx_dist.gpu import gpu_present, unusable
+from cfx_dist.gpu import accept_gpu, gpu_present, unusable
 from cfx_dist.parallel import usable_cores
 
 Device = Literal["auto", "cpu", "cuda"]
@@ -19,14 +18,8 @@ SIZE_RATIO = 8  # between the batch sizes that a GPU runs
 
 def choose_gpu(device: Device, index: int = 0) -> int | None:
     """`index` if ONNX Runtime is to run on that GPU, and None for the CPU."""
-    if device == "cpu" or (device == "auto" and not gpu_present()):
-        return None
-    if not (problem := provider_problem(index)):
-        return index
-    if device == "cuda":
-        raise UserError(f"device=cuda: {problem} Use the device cpu.")
-    console.warn(f"{problem} Running on the CPU.")
-    return None
+    wanted = device == "cuda" or (device == "auto" and gpu_present())
+    return index if wanted and accept_gpu(provider_problem(index), device == "cuda", "Use the device cpu.") else None
 
 
 @cache

@@ -63,7 +63,7 @@ def run_context(recipe, given=None, env=None, **overrides):
     from cfx_dist.runs.preflight import preflight
     from cfx_dist.training.dist import DistEnv
 
-    return RunContext.open(preflight(load_settings(recipe, overrides), given), env or DistEnv.on_cpu(), given)
+    return RunContext.open(preflight(load_settings(recipe, overrides), given), env or DistEnv(), given)
 
 
 def images_of(shards, split="test"):
@@ -72,4 +72,4 @@ def images_of(shards, split="test"):
     from cfx_dist.data.loader import Loader
     from cfx_dist.training.dist import DistEnv
 
-    return Loader(Split.open(shards, split), DistEnv.on_cpu().device).first(10**6).images.numpy()
+    return Loader(Split.open(shards, split), DistEnv().device).first(10**6).images.numpy()

@@ -63,10 +63,10 @@ def test_what_is_not_installed_is_skipped_by_name_and_ray_is_not_needed(monkeypa
 
 
 def test_a_part_with_a_wrong_result_fails_the_command_after_the_others_were_tried(cfx, monkeypatch):
-    from cfx_dist.data.dali import DaliReader
+    from cfx_dist.data import dali
 
-    read = DaliReader.read
-    monkeypatch.setattr(DaliReader, "read", lambda *given: (images.flip(3) for images in read(*given)))
+    read = dali.read_with_dali
+    monkeypatch.setattr(dali, "read_with_dali", lambda *given: (images.flip(3) for images in read(*given)))
     monkeypatch.setattr(diagnostics, "_compilation", lambda *_: 1 / 0)
     monkeypatch.setattr(diagnostics, "_onnx_runtime", lambda *_: "stood in for")
     status, output = cfx("check")
@@ -152,6 +152,6 @@ def test_a_run_says_its_time_before_its_first_step_and_the_timing_changes_no_wei
     with console.redirected(lambda event: lines.append(event.text)):
         run("joint", **joint, test_images=8, report_images=False)
     assert next(n for n, line in enumerate(lines) if "Expected time" in line) < lines.index("Training joint")
-    untimed = train(run_context("joint", env=DistEnv.on_cpu(), **joint | {"out": tmp_path / "untimed"}))
+    untimed = train(run_context("joint", env=DistEnv(), **joint | {"out": tmp_path / "untimed"}))
     timed = train(run_context("joint", **joint, test_images=8, report_images=False))
     assert all(value.equal(timed.state_dict()[name]) for name, value in untimed.state_dict().items())

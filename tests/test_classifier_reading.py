@@ -131,7 +131,7 @@ def test_a_rare_findings_classes_are_named_by_all_of_its_images(opened, tmp_path
     x[order[300:312]] += 60
     np.savez(tmp_path / "rare.npz", x=x, y=y)
     packed(tmp_path / "rare.npz", tmp_path / "rare")
-    sides = opened(lambda x: sign * brightness(x), data=tmp_path / "rare").outputs.sides
+    sides = opened(lambda x: sign * brightness(x), data=tmp_path / "rare").outputs.binary_classes
     assert sides == ["negative", "positive"][::sign]
 
 

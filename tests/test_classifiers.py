@@ -22,7 +22,7 @@ from cfx_dist.runs.train import train
 SOURCE = """
 import torch
 from safetensors.torch import load_file
-from cfx_dist.nets.classifiers import build_network
+from cfx_dist.nets.backbones import build_network
 
 def bare():
     return build_network("cnn", (32, 32, 1), 1)
@@ -260,7 +260,7 @@ def test_a_threshold_becomes_the_boundary_and_swapped_classes_keep_their_names(r
     network, images, expected = reference
     classifier = open_run(Wrapped(network, after=torch.neg), threshold=0.08).classifier
     torch.testing.assert_close(classifier(to_float(images)), -expected - np.log(0.08 / 0.92), atol=1e-4, rtol=0)
-    assert classifier.outputs.sides == ["effusion", "no effusion"]
+    assert classifier.outputs.binary_classes == ["effusion", "no effusion"]
 
 
 @given(st.lists(st.floats(-60, 60, width=32), min_size=3, max_size=6))

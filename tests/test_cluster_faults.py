@@ -56,7 +56,7 @@ def test_an_error_in_a_worker_is_shown_as_it_is_and_not_tried_again(cluster, tmp
         raise IndexError("of our own")
 
     with connected(), pytest.raises(Exception, match="IndexError: of our own"):
-        on_workers(fail, WorkerSpec(1, 1, 0), None, max_failures=3)
+        on_workers(fail, WorkerSpec(1, 1, 0), lambda: None, max_failures=3)
     assert (tmp_path / "attempts").read_text() == "x"
 
 
@@ -117,7 +117,7 @@ def test_explaining_on_actors_equals_explaining_here_though_one_is_killed(
     with ThreadPoolExecutor() as pool:
         running = pool.submit(cfx, *explain, there)
         until(lambda: any(there.glob("differences/*")) or running.done())
-        actors = cluster.actors("ExplainActor")
+        actors = cluster.actors("MapActor")
         for actor in actors:
             actor.kill()
         assert actors and not (there / "results.csv").exists()

@@ -104,7 +104,7 @@ def project(tmp_path_factory):
         patch.setattr("cfx_dist.runs.train.estimate", lambda ctx: "")
         patch.setattr("cfx_dist.evaluation.figures.training_curves", lambda history: [(str(len(history)), b"")])
         patch.setattr("cfx_dist.evaluation.figures.target_against_achieved", lambda *values: np.stack(values).tobytes())
-        patch.setattr("cfx_dist.papers.evaluation.latent_plane", lambda results: None)
+        patch.setattr("cfx_dist.papers.extras.latent_plane", lambda results: None)
         patch.chdir(folder)
         np.savez("data.npz", **dict(zip("xy", bright_or_dark(40, channels=1), strict=True)))
         for command in WRITERS.values():

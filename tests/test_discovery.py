@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from pack_support import contents, dicom, flat, packed, put, saved
+from pack_support import contents, dicom, flat, packed, put, saved, tarred
 from support import bright_or_dark
 
 NOISE = bright_or_dark(20, channels=1)[0][..., 0]
@@ -95,3 +95,9 @@ def test_an_image_in_both_classes_has_no_label(tmp_path):
 def test_copies_in_an_npz_are_packed_once(tmp_path):
     np.savez(tmp_path / "a.npz", x_train=NOISE, x_test=NOISE[:2] // 2, x_val=NOISE[:3])
     assert sum(map(packed(tmp_path / "a.npz", tmp_path / "out").count, ("train", "val", "test"))) == 22
+
+
+def test_a_tar_member_whose_name_is_not_utf8_stays_in_its_folder(tmp_path):
+    members = {os.fsdecode(b"films\\caf\xe9%d.png" % n): saved(NOISE[n]) for n in range(6)}
+    packed(put(tmp_path / "in", {"a.tar": tarred(members)}) / "a.tar", tmp_path / "out")
+    assert set(contents(tmp_path / "out")["name"]) == {rf"a.tar/films/caf\xe9{n}.png" for n in range(6)}

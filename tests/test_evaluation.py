@@ -14,7 +14,7 @@ from cfx_dist.evaluation.scores import flip_scores
 from cfx_dist.evaluation.text import comparison_table, describe
 from cfx_dist.evaluation.verdict import AdviceContext, decide_verdict
 from cfx_dist.inference.torch_engine import TorchEngine
-from cfx_dist.papers.evaluation import ReportWithPapers
+from cfx_dist.papers.extras import ReportWithPapers
 from cfx_dist.runs.evaluate import Evaluator, choose_images
 from cfx_dist.runs.export import open_generator
 from cfx_dist.storage.location import Location
@@ -80,7 +80,7 @@ def test_a_twin_that_always_says_yes_confirms_nothing(generator_run):
         def forward(self, x):
             return torch.ones(len(x), 1)
 
-    ctx, generator = open_generator(Location.of(generator_run), DistEnv.on_cpu())
+    ctx, generator = open_generator(Location.of(generator_run), DistEnv())
     results = EvalResults(
         TorchEngine(generator), {"yes": Yes()}, choose_images(ctx.classifier, ctx.test, 100), 0, SampleSizes()
     )
@@ -91,7 +91,7 @@ def test_a_twin_that_always_says_yes_confirms_nothing(generator_run):
 
 
 def test_a_direction_without_images_does_not_count_as_the_worse(generator_run):
-    ctx, generator = open_generator(Location.of(generator_run), DistEnv.on_cpu())
+    ctx, generator = open_generator(Location.of(generator_run), DistEnv())
     engine, images = TorchEngine(generator), choose_images(ctx.classifier, ctx.test, 100)
     positive = images[engine.predict_log_odds(images)[:, 0] > 0]
     scores = flip_scores(EvalResults(engine, {"same": generator.classifier}, positive, 0, SampleSizes()))
@@ -139,8 +139,8 @@ def test_a_report_names_no_path_and_can_leave_out_every_image(evaluation, genera
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 @pytest.mark.parametrize("width", [1200, 375])
 def test_the_report_works_offline_in_a_browser_and_keeps_names_as_text(generator_run, tmp_path, width):
-    ctx, generator = open_generator(Location.of(generator_run), DistEnv.on_cpu())
-    generator.classifier.outputs.sides = ["no", HOSTILE]
+    ctx, generator = open_generator(Location.of(generator_run), DistEnv())
+    generator.classifier.outputs.binary_classes = ["no", HOSTILE]
     evaluator = Evaluator.prepare(ctx, ctx.test, ctx.shared)
     report = ReportWithPapers(ctx.settings)
     scores = evaluator.scores(generator, ctx.settings, report.add)

@@ -67,7 +67,7 @@ def test_the_file_keeps_the_contract_and_holds_no_path(generator_run, explainer)
     assert b".py" not in content
     assert str(generator_run.parent).encode() not in content
     assert explainer.card.scores["verdict"] == json.loads((generator_run / "scores.json").read_text())["verdict"]
-    assert (explainer.card.shape, explainer.card.fit, explainer.outputs.sides) == (
+    assert (explainer.card.shape, explainer.card.fit, explainer.outputs.binary_classes) == (
         [32, 32, 1],
         "stretch",
         ["no effusion", "effusion"],
@@ -139,7 +139,7 @@ def test_bad_requests_are_refused(explainer, images, change, options, message):
 
 
 def test_files_that_are_not_ours_are_refused(generator_run, tmp_path):
-    with pytest.raises(UserError, match="cfx-dist did not export it"):
+    with pytest.raises(UserError, match=r"is not the model\.onnx of a generator's run"):
         Explainer(generator_run / "scores.json")
     model = onnx.load(generator_run / "model.onnx")
     onnx.helper.set_model_props(model, {"cfx": '{"format_version": 99}'})

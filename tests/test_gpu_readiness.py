@@ -88,7 +88,7 @@ def test_a_card_that_onnx_runtime_cannot_use_is_named_and_passed_over_unless_it_
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
     assert ort.choose_gpu("auto") is None
     assert re.fullmatch(r"ONNX Runtime cannot use .* Running on the CPU\.", said[0])
-    with pytest.raises(UserError, match="device=cuda: ONNX Runtime cannot use"):
+    with pytest.raises(UserError, match=r"ONNX Runtime cannot use.*Use the device cpu"):
         ort.choose_gpu("cuda")
 
 
@@ -219,10 +219,10 @@ def test_a_run_whose_compilation_fails_says_so_and_ends_as_an_uncompiled_one(joi
 def test_a_run_that_frees_its_gpus_before_scoring_trains_once_and_scores_the_same(joint, said, tmp_path):
     few = {"test_images": 8, "report_images": False}
     settings = run_context("joint", **joint | few).settings
-    execute(settings, None, DistEnv.on_cpu(), finishing=False)
+    execute(settings, None, DistEnv(), finishing=False)
     assert not (joint["out"] / "scores.json").exists()
     said.clear()
-    scores = execute(settings, None, DistEnv.on_cpu(), estimating=False)
+    scores = execute(settings, None, DistEnv(), estimating=False)
     assert "Training joint" not in said and (joint["out"] / "model.onnx").exists()
     assert scores["mean_edit"] == run("joint", **joint | few | {"out": tmp_path / "whole"})["mean_edit"]
 

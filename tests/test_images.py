@@ -3,6 +3,7 @@
 import io
 import struct
 import zlib
+from dataclasses import replace
 from importlib.resources import files
 
 import numpy as np
@@ -16,10 +17,14 @@ from PIL import Image
 from cfx_dist.data import images
 from cfx_dist.data.images import encode_image, fit_image, measure_image, unfit_edit
 from cfx_dist.data.intensity import choose_ranges
+from cfx_dist.data.manifest import PixelRanges, SampleFormat
 from cfx_dist.errors import UserError
+from cfx_dist.inference.api import as_samples
+from cfx_dist.inference.inputs import find_inputs
 from cfx_dist.packing.sources.phantom import draw
+from cfx_dist.storage.location import Location
 
-GREY = draw(np.random.default_rng(0), 96, effusion=True, tag=True).image[:80, :, 0]
+GREY = draw(np.random.default_rng(0), 96, effusion=True, tag=True).values[:80, :, 0]
 RGB = np.dstack([GREY] * 3)
 COLOUR = np.dstack([GREY, 255 - GREY, GREY // 2])
 
@@ -116,11 +121,13 @@ def test_each_form_packs_to_the_pixels_that_explain_would_load(tmp_path):
         tmp_path / "in",
         {name: data + name.encode() * (data == FORMS["plain.png"]) for name, data in forms.items()} | strays,
     )
-    assert packed(source, tmp_path / "out", size="30x44").shape == [30, 44, 1]
-    found = contents(tmp_path / "out")
-    assert sorted(found["name"]) == sorted(forms)
+    manifest, found = packed(source, tmp_path / "out", size="30x44"), contents(tmp_path / "out")
+    (chunk,) = find_inputs([Location.of(source)], "test").chunks
+    originals = [image for _, image in replace(chunk, pixel_ranges=manifest.pixel_ranges).images(44)]
+    explained = dict(zip(chunk.names, as_samples(originals, manifest), strict=True))
+    assert manifest.shape == [30, 44, 1] and sorted(found["name"]) == sorted(forms) == chunk.names
     for name, values in zip(found["name"], found["values"], strict=True):
-        assert np.array_equal(values, load_image(FORMS[name], name, (30, 44, 1), "stretch")[..., 0])
+        assert np.array_equal(values, explained[name][..., 0])
         assert np.abs(values.astype(int) - found["values"][0]).mean() < 1.5
 
 
@@ -129,6 +136,12 @@ def test_each_form_packs_to_the_pixels_that_explain_would_load(tmp_path):
 )
 def test_colour_is_kept(data):
     assert np.array_equal(read_image(data, "x"), COLOUR)
+
+
+def test_a_pil_image_of_16_bit_colour_is_read_as_its_file_is():
+    opened = Image.open(io.BytesIO(deep_colour_png(deep(COLOUR, 12))))
+    sample_format = SampleFormat(shape=COLOUR.shape, fit="stretch", pixel_ranges=PixelRanges())
+    assert np.array_equal(as_samples([opened], sample_format)[0], COLOUR)
 
 
 def test_what_is_transparent_is_black():

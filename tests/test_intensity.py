@@ -125,3 +125,12 @@ def test_data_that_was_packed_otherwise_than_the_models_is_refused(cfx, small, t
     packed(small / "images", tmp_path / "other", **{"size": 16} | options)
     status, output = cfx(command[0], small / "run", *command[1:], tmp_path / "other", "--out", tmp_path / "out")
     assert status == 2 and "Pack its source again with --size 16x16 --fit stretch" in output
+
+
+def test_images_that_would_be_nearly_black_in_the_models_range_are_refused(small, predicted):
+    eight_bits_in_sixteen = bright_or_dark(2, channels=1)[0][..., 0].astype("u2")
+    assert "4095 is white" in predicted(small / "run", eight_bits_in_sixteen)
+    with pytest.raises(UserError, match="4095 is white"):
+        Explainer(small / "run").predict([Image.fromarray(image) for image in eight_bits_in_sixteen])
+    given = predicted(small / "run", eight_bits_in_sixteen, "--pixel-range", "0,255")
+    assert given[0] < 0.5 < given[1]

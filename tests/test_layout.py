@@ -3,7 +3,6 @@
 import ast
 import graphlib
 import re
-from itertools import permutations
 
 import grimp
 from support import ROOT
@@ -12,13 +11,8 @@ FILES = sorted(file for file in (ROOT / "cfx_dist").rglob("*.py") if not file.st
 
 
 def test_no_two_files_differ_only_by_a_plural_or_a_suffix():
-    endings = re.compile(r"(e?s|t?(ing|ers?|ed|ion|ors?))$")
-    alike = [
-        pair
-        for pair in permutations({file.stem for file in FILES}, 2)
-        if len({endings.sub("", name).rstrip("e") for name in pair}) == 1
-    ]
-    assert not alike
+    names = {file.stem for file in FILES}
+    assert len({re.sub(r"(.)\1?(e?s|e|ing|ers?|ed|ion|ors?)?$", r"\1", name) for name in names}) == len(names)
 
 
 def test_no_module_imports_itself_through_others():

@@ -93,7 +93,7 @@ def test_the_cache_is_used_only_under_its_cap(shards):
     split = Split.open(shards, "train")
     size = len(split) * 32 * 32 / 1e9
     assert isinstance(Loader(split, CPU, cache_gb=1.01 * size).reader, CacheReader)
-    assert isinstance(Loader(split, CPU, cache_gb=0.99 * size).reader, dali.DaliReader)
+    assert Loader(split, CPU, cache_gb=0.99 * size).reader.func is dali.read_with_dali
 
 
 @pytest.mark.parametrize("kind", ["webdataset", "dali"])

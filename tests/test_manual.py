@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pkgutil import resolve_name
 
 import pytest
 from support import ROOT
@@ -25,3 +26,9 @@ def test_the_python_example_runs_as_it_is_printed(generator_run, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     exec(example, {})
     assert capsys.readouterr().out.startswith("(4, 32, 32, 1) ")
+
+
+def test_the_code_that_the_developers_page_names_exists():
+    names = re.findall(r"`((?:\w+\.)+\w+)`", (ROOT / "docs/development.md").read_text(encoding="utf-8"))
+    ours = [name for name in names if list((ROOT / "cfx_dist").glob(name.partition(".")[0] + "*"))]
+    assert len(ours) > 15 and all(resolve_name(f"cfx_dist.{name}") for name in ours)

@@ -66,7 +66,7 @@ def readers_files(shards, classifier_run, generator_run, tmp_path_factory):
     put(folder, {f"new-images/{n}.png": saved(images[n]) for n in range(3)})
     put(folder, {path: saved(images[n], "JPEG") for n, path in enumerate(paths)})
     put(folder, {"CheXpert-v1.0-small/train.csv": f"Path,Frontal/Lateral,AP/PA,Pleural Effusion\n{table}"})
-    classifier = open_generator(Location.of(generator_run), DistEnv.on_cpu())[1].classifier
+    classifier = open_generator(Location.of(generator_run), DistEnv())[1].classifier
     example = torch.zeros(2, 1, 32, 32)
     put(folder, {"model.onnx": export_network(classifier.network, example).SerializeToString()})
     put(folder, {"service.py": SERVICE.format(model=str(folder / "model.onnx"))})
@@ -109,7 +109,7 @@ def test_the_commands_run(block, readers_files, cluster, cfx, tmp_path, monkeypa
         monkeypatch.setenv("RAY_ADDRESS", cluster.address if as_job or words[0] in ("train", "tune") else "")
         with monkeypatch.context() as patch:
             if words[0] != "tune" and words[1] != ON_REAL_WORKERS:
-                patch.setattr("cfx_dist.distributed.ray_train.on_workers", lambda work, *_: work(DistEnv.on_cpu()))
+                patch.setattr("cfx_dist.distributed.ray_train.on_workers", lambda work, *_, **__: work(DistEnv()))
             status, output = cfx(*words)
         assert status == 0, f"{line}\n{output}"
         assert_plain(output)

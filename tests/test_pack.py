@@ -138,7 +138,7 @@ def start_script(tmp_path, count):
     """A script with no `__main__` guard, as a user would write it, in a process group of its own."""
     script = tmp_path / "script.py"
     script.write_text(
-        "import sys\nfrom cfx_dist.data.pack import PackSettings, pack\n"
+        "import sys\nfrom cfx_dist.packing.pipeline import PackSettings, pack\n"
         f"pack('phantom', sys.argv[1], PackSettings(size=32, count={count}))\n"
         "assert not {'torch', 'ray'} & set(sys.modules)\n"
     )

@@ -8,7 +8,7 @@ import torch
 from sklearn.cross_decomposition import CCA
 
 from cfx_dist.evaluation import latents
-from cfx_dist.papers import evaluation
+from cfx_dist.papers import extras
 
 
 @pytest.fixture
@@ -68,19 +68,14 @@ def test_importances_are_summed_over_each_group_of_codes(normal):
     assert latents.importances([factors[:, :1], rest], factors) == pytest.approx(np.eye(2), abs=0.02)
 
 
-def test_the_plane_keeps_the_distances_of_flat_latents(normal):
-    flat = normal(2)[:50]
-    points = latents.on_plane(flat @ np.linalg.qr(normal(6)[:6])[0][:2])
-    assert np.linalg.norm(points - points[0], axis=1) == pytest.approx(np.linalg.norm(flat - flat[0], axis=1))
-
-
 def test_thesis_scores_of_a_generator_that_misses_by_a_tenth():
     def metric_terms(x, turn, share):
         losses = {"reconstruction_loss": 0 * share + 2, "latent_reconstruction_loss": 0 * share + 3}
-        return losses | {"latent": x, "condition": x[:, :1], "asked": share, "answered": share + 0.1}
+        return losses | {"latent": x, "condition": x[:, :1], "target": share, "achieved": share + 0.1}
 
     batches = torch.randn(2, 10, 1000, 2, generator=torch.Generator().manual_seed(0))
-    assert evaluation.thesis_scores(SimpleNamespace(metric_terms=metric_terms), *batches) == pytest.approx(
+    loaders = (SimpleNamespace(floats=lambda _, split=split: split) for split in batches)
+    assert extras.thesis_scores(SimpleNamespace(metric_terms=metric_terms), *loaders) == pytest.approx(
         {
             "reconstruction_loss": 2,
             "latent_reconstruction_loss": 3,
@@ -98,15 +93,15 @@ def test_gain_is_the_rise_of_the_class_that_an_image_was_sent_to():
     result = SimpleNamespace(
         before=np.array([[0.9, 0.0, 0.1]]), after=np.array([[0.2, 0.1, 0.7]]), output=to, wanted=to
     )
-    assert evaluation.gain(SimpleNamespace(kind="softmax"), result) == pytest.approx([0.6])
+    assert extras.gain(SimpleNamespace(kind="softmax"), result) == pytest.approx([0.6])
     before, after = np.array([[0.9], [0.2]]), np.array([[0.4], [0.6]])
     result = SimpleNamespace(before=before, after=after, output=np.zeros(2, int), wanted=np.array([0, 1]))
-    assert evaluation.gain(SimpleNamespace(kind="binary"), result) == pytest.approx([0.5, 0.4])
+    assert extras.gain(SimpleNamespace(kind="binary"), result) == pytest.approx([0.5, 0.4])
 
 
 def test_actionability_and_realism_are_sums_over_an_image():
     images = np.full((1, 4, 4, 1), 255, np.uint8)
     changed = images.copy()
     changed[0, 0], changed[0, 1, 0] = 0, 204
-    assert evaluation.actionability(images, changed) == pytest.approx([4.2])
-    assert evaluation.realism(lambda x: x / 2, torch.ones(2, 1, 4, 4)).tolist() == [4, 4]
+    assert extras.actionability(images, changed) == pytest.approx([4.2])
+    assert extras.realism(lambda x: x / 2, torch.ones(2, 1, 4, 4)).tolist() == [4, 4]

@@ -17,15 +17,15 @@ def drawn(seed, size, effusion=False, tag=False):
 def test_a_feature_brightens_its_region_and_nothing_else(size, seeds, feature):
     for seed in range(seeds):
         without, with_it = drawn(seed, size), drawn(seed, size, **{feature: True})
-        region = getattr(without, f"{feature}_region")
-        change = with_it.image[..., 0].astype(int) - without.image[..., 0]
-        assert np.array_equal(region, getattr(with_it, f"{feature}_region"))
+        region = without.regions[feature]
+        change = with_it.values[..., 0].astype(int) - without.values[..., 0]
+        assert np.array_equal(region, with_it.regions[feature])
         assert not change[~region].any()
         assert change[region].mean() > 25
 
 
 def test_fluid_lies_at_the_base_of_one_lung_and_varies():
-    regions = np.array([drawn(seed, 64).effusion_region for seed in range(40)])
+    regions = np.array([drawn(seed, 64).regions["effusion"] for seed in range(40)])
     assert not regions[:, :, 33:].any() and not regions[:, :20].any()
     areas = regions.mean(axis=(1, 2))
     assert areas.min() > 0.015 and areas.max() > 1.5 * areas.min()
@@ -44,8 +44,8 @@ def test_stored_regions_follow_the_order_of_the_samples(tmp_path):
     names = pd.read_parquet(tmp_path / "train.parquet")["name"]
     truth = [drawn([0, int(name[-5:])], 32) for name in names]
     with np.load(tmp_path / "train.regions.npz") as regions:
-        assert np.array_equal(regions["effusion"], [phantom.effusion_region for phantom in truth])
-        assert np.array_equal(regions["tag"], [phantom.tag_region for phantom in truth])
+        assert np.array_equal(regions["effusion"], [phantom.regions["effusion"] for phantom in truth])
+        assert np.array_equal(regions["tag"], [phantom.regions["tag"] for phantom in truth])
 
 
 def test_digits_are_ten_classes_at_32_pixels(tmp_path):

@@ -37,7 +37,7 @@ def digits(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def opened(digits):
-    ctx, search = open_generator(Location.of(digits / "search"), DistEnv.on_cpu())
+    ctx, search = open_generator(Location.of(digits / "search"), DistEnv())
     return search, torch.cat(list(ctx.train.floats())), next(ctx.test.floats())[:12]
 
 
@@ -144,7 +144,7 @@ def test_cfx_evaluate_has_the_search_as_a_baseline(digits, tmp_path):
         images=20,
         report_images=False,
     )
-    table = compare([Location.of(digits / "search")], Location.of(tmp_path), options, DistEnv.on_cpu())
+    table = compare([Location.of(digits / "search")], Location.of(tmp_path), options, DistEnv())
     assert table["prototypes"]["flip_rate"] > 0.8
     assert set(table["prototypes"]["slides"]) == {"gain", "actionability", "realism", "realism_of_real"}
     report = (tmp_path / "report.html").read_text()

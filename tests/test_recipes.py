@@ -31,7 +31,8 @@ from cfx_dist.training.tracking import read_history
 
 SMALL = TINY | {"test_images": 16, "latent_size": 16, "search_steps": 4, "report_images": False, "twin_steps": 1}
 OTHER_WEIGHTS = ["thesis/cae-plain", "thesis/cae-weighted"]  # the networks and the export of thesis/cae
-LONGER = {"thesis/latent-classifier": 100}  # it is explained in turn, so it has to give both answers
+LONGER = {"thesis/latent-classifier": 100}  # it is explained in turn, so it has to predict both classes
+LONGER |= {"joint": 80, "image-residual": 80}  # their edits start at 0
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +81,7 @@ def test_a_recipe_trains_saves_loads_and_matches_its_export(recipe, finished):
     folder = finished(recipe)
     place, scores = Location.of(folder), json.loads((folder / "scores.json").read_text())
     settings, stored = RunDir(place).settings(), load_model(place)[0]
-    ctx = RunContext.open(settings, DistEnv.on_cpu())
+    ctx = RunContext.open(settings, DistEnv())
     method = build_method(settings, replace(ctx.task, fresh=False))
     first_weights = {name: weight.clone() for name, weight in method.named_parameters() if weight.requires_grad}
     method.load_state_dict(stored)
@@ -96,7 +97,7 @@ def test_a_recipe_trains_saves_loads_and_matches_its_export(recipe, finished):
 
     assert {"flip_rate", "confirmed_flip_rate", "consistency_r2", "mean_edit", "verdict"} <= set(scores)
     assert "Verdict" in (folder / "report.html").read_text()
-    generator = open_generator(place, DistEnv.on_cpu())[1]
+    generator = open_generator(place, DistEnv())[1]
     assert (folder / "model.onnx").exists() == (recipe != "prototype-search")
     images, target = images_of(settings.data)[-7:], np.array([np.nan, 0, 0.3, 0.5, np.nan, 0.9, 1], np.float32)
     engines = engine_for(generator), Explainer(folder, device="cpu").engine

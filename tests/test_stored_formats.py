@@ -46,7 +46,7 @@ def test_the_onnx_file_draws_what_it_drew():
 @EACH_VERSION
 def test_the_runs_weights_draw_the_same(stored):
     moved = MovedInputs(training_data=str(V1 / "shards"), classifier=str(V1 / "classifier"))
-    _, generator = open_generator(Location.of(stored / "joint"), DistEnv.on_cpu(), moved)
+    _, generator = open_generator(Location.of(stored / "joint"), DistEnv(), moved)
     images = images_of(V1 / "shards")
     flips = TorchEngine(generator).generate(images, np.full(len(images), np.nan), np.zeros(len(images), int))
     check(stored, flips.counterfactuals)
@@ -104,7 +104,7 @@ def test_a_sweep_keeps_its_trials_and_takes_more(tmp_path, capsys):
     sweep = Sweep.claim(base, load_space(str(V2 / "space.yaml"), base), SweepSettings(trials=3), lambda: 0)
     assert [trial["status"] for trial in sweep.records()] == ["finished"] * 2
     assert SweepSearcher(sweep).suggest("next") == {"number": 2}
-    train(RunContext.open(sweep.preflight(sweep.recorded(1)), DistEnv.on_cpu()))
+    train(RunContext.open(sweep.preflight(sweep.recorded(1)), DistEnv()))
     assert "Training" not in capsys.readouterr().out
 
 

@@ -43,7 +43,7 @@ class Case:
             if number >= DISTINCT:
                 file.write_bytes(files[number % DISTINCT].read_bytes())
                 continue
-            image = draw(rng, self.side, effusion=bool(number % 2), tag=False).image * (1, 0.6)[number % 2]
+            image = draw(rng, self.side, effusion=bool(number % 2), tag=False).values * (1, 0.6)[number % 2]
             pixels = image[..., 0] if self.channels == 1 else image * [1, 0.8, 0.6]
             Image.fromarray(pixels.astype(np.uint8)).save(file, quality=95)
         return files

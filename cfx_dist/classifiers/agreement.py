@@ -45,7 +45,7 @@ def truths_of(outputs: Outputs, manifest: Manifest, labels: np.ndarray) -> np.nd
     named: dict[str, np.ndarray] = {}
     # Outputs without names are numbered, and only a softmax's numbers can be those of classes.
     own = [name for name in outputs.names if outputs.kind == "softmax" or not name.isdecimal()]
-    wanted = set(map(canonical_name, own + outputs.sides))
+    wanted = set(map(canonical_name, own + outputs.binary_classes))
     # The finding comes last, so that it wins where two labels have a class of one name.
     columns = sorted(zip(manifest.labels, labels.T, strict=True), key=lambda pair: pair[0].name == manifest.finding)
     for label, values in columns:
@@ -57,7 +57,11 @@ def truths_of(outputs: Outputs, manifest: Manifest, labels: np.ndarray) -> np.nd
         if label.kind == "binary" or outputs.kind in ("softmax", "labels"):
             classes = enumerate(map(canonical_name, label.classes))
             named |= {name: unknown + (values == number) for number, name in classes if name in wanted}
-    names = [outputs.sides[1]] if outputs.sides and canonical_name(outputs.sides[1]) in named else outputs.names
+    names = (
+        [outputs.binary_classes[1]]
+        if outputs.binary_classes and canonical_name(outputs.binary_classes[1]) in named
+        else outputs.names
+    )
     return np.stack([named.get(canonical_name(name), np.full(len(labels), np.nan, np.float32)) for name in names], 1)
 
 

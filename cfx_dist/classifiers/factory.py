@@ -53,6 +53,8 @@ def _readout(settings: ClassifierSettings, outputs: Outputs) -> Readout:
 @torch.no_grad()
 def _open(settings: ClassifierSettings, images: Tensor, model: PythonModel | None) -> tuple[Network, nn.Module]:
     network = replace(open_network(settings, images.shape[1:], images.device, model), key=settings.key)
+    for module in network.module.modules():
+        module.training = False  # a loaded torch.export program refuses `.eval()`
     preprocess = _preprocessing(settings, network, to_float(images[:3]))
     if network.onnx is not None:
         convert_for_gradients(network, preprocess(to_float(images[:8])).contiguous())
@@ -130,9 +132,9 @@ def _outputs(
     _check_scores(settings, kind, scores)
 
     count = 1 if kind == "binary" else width
-    names, sides = settings.names or hints.get("names"), hints.get("sides", [])
+    names, classes = settings.names or hints.get("names"), hints.get("sides", [])
     if kind == "binary" and names and len(names) == 2:
-        names, sides = names[1:], names
+        names, classes = names[1:], names
     if not names:
         names = [str(number) for number in range(count)]
         if finding and count == 1:
@@ -153,14 +155,14 @@ def _outputs(
             raise UserError(f"classifier.threshold needs a probability for each of {len(explained)} explained outputs.")
         for output, value in zip(explained, given * len(explained), strict=False):
             thresholds[output] = value
-    outputs = Outputs(kind=kind, names=names, sides=sides, explained=explained, thresholds=thresholds, units=units)
-    if kind == "binary" and not sides and finding and finding.kind == "binary" and names == [finding.name]:
+    outputs = Outputs(kind=kind, names=names, sides=classes, explained=explained, thresholds=thresholds, units=units)
+    if kind == "binary" and not classes and finding and finding.kind == "binary" and names == [finding.name]:
         # Unless it is named, the model's positive class may be either of the data's: the labels show which.
         log_odds = _readout(settings, outputs).to(scores.device)(scores)[:, 0]
         truth = labels[:, manifest.labels.index(finding)]
         named = settings.names is not None and finding.name in finding.classes
         opposed = not named and is_opposed(log_odds.cpu().numpy(), truth.cpu().numpy())
-        outputs.sides = finding.classes[::-1] if opposed else finding.classes
+        outputs.binary_classes = finding.classes[::-1] if opposed else finding.classes
     return outputs
 
 

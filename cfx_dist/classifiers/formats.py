@@ -19,7 +19,7 @@ from cfx_dist import compat
 from cfx_dist.classifiers.frozen import Network, size_hints
 from cfx_dist.classifiers.import_path import FUNCTION, import_classifier
 from cfx_dist.classifiers.onnx_import import open_onnx
-from cfx_dist.config.classifier import PREPROCESSING, ClassifierSettings
+from cfx_dist.config.classifier import FROM_PYTHON, PREPROCESSING, ClassifierSettings
 from cfx_dist.errors import UserError, first_line
 from cfx_dist.nets.backbones import create_timm_model, is_timm_name, trainable_network
 from cfx_dist.nets.state_dicts import load_weights, read_weights, renamed
@@ -33,9 +33,10 @@ _RESHAPES = re.compile(r"aten\.(\w*view|reshape)\.default")
 
 
 def runs_code(path: str) -> bool:
-    """Whether opening this classifier can run code that came with it."""
+    """Whether opening this classifier can run code that came with it. A run then keeps a copy of it as ONNX."""
     file = Location.of(path)
-    return bool(FUNCTION.fullmatch(path)) or (file.exists() and not file.is_dir() and file.suffix != ".onnx")
+    is_program = file.exists() and not file.is_dir() and file.suffix != ".onnx"
+    return is_program or path == FROM_PYTHON or bool(FUNCTION.fullmatch(path))
 
 
 def check_weights(settings: ClassifierSettings, model: PythonModel | None) -> None:
@@ -144,8 +145,6 @@ def _from_python(model: PythonModel, settings: ClassifierSettings, device: torch
         return Network(_Called(model), "a function", differentiable=False, function=model)
     if settings.weights:
         load_weights(model, settings.weights, settings.path)
-    for module in model.modules():
-        module.training = False  # a loaded torch.export program refuses `.eval()`
     return Network(move(model, device), _digest(model))
 
 
@@ -214,7 +213,5 @@ def _from_program(path: Path, fingerprint: str, device: torch.device) -> Network
             if reshapes_input and node.meta["val"].shape[:1] == (batch,):
                 node.args = (node.args[0], [-1, *node.meta["val"].shape[1:]])
         module.recompile()
-    for part in module.modules():
-        part.training = False  # `.eval()` raises
-    sides = [side if isinstance(side, int) else 0 for side in example.shape]
-    return Network(module, fingerprint, size_hints(sides), hashed_whole=True)
+    dims = [dim if isinstance(dim, int) else 0 for dim in example.shape]
+    return Network(module, fingerprint, size_hints(dims), hashed_whole=True)

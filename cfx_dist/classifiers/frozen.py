@@ -184,3 +184,10 @@ def gradient_problem(score: Callable[[Tensor], Tensor], x: Tensor) -> str | None
 
 def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, precision, enabled=precision != torch.float32)
+
+
+def value_and_gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> tuple[Tensor, Tensor]:
+    with torch.enable_grad():
+        at = at.detach().requires_grad_()
+        values = function(at)
+        return values.detach(), torch.autograd.grad(values.sum(), at)[0]

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
+from onnx import TensorProto, helper
 from torch import Tensor, nn
 
 from cfx_dist import console
-from cfx_dist.classifiers.frozen import Network, choose_result, gradient_problem, size_hints
+from cfx_dist.classifiers.dynamic_batch import in_groups, matches, scores_of, with_free_reshapes
+from cfx_dist.classifiers.frozen import Network, choose_result, gradient_problem, size_hints, value_and_gradient
 from cfx_dist.errors import UserError
 from cfx_dist.ort import choose_gpu, open_session, start_session
 
@@ -57,8 +60,6 @@ class _InGroups(nn.Module):
 
 
 def open_onnx(path: Path, fingerprint: str, key: str | None) -> Network:
-    import onnx
-
     model = onnx.load(path, load_external_data=False)
     in_one_file = not any(tensor.external_data for tensor in model.graph.initializer)
     onnx.load_external_data_for_model(model, str(path.parent))
@@ -70,11 +71,11 @@ def open_onnx(path: Path, fingerprint: str, key: str | None) -> Network:
     results = _float_outputs(model, path)
     # Without a key it is the first, whatever the others are called.
     chosen = choose_result(list(results), key or "0", first=True)
-    sides = _standardise(model, inputs[0], results.pop(chosen))
-    hints = size_hints(sides)
+    dims = _standardise(model, inputs[0], results.pop(chosen))
+    hints = size_hints(dims)
     for entry in model.metadata_props:
         hints |= DECLARED.get((entry.key.lower(), entry.value.lower()), {})
-    session = _at_any_batch_size(model, sides) if sides[0] else _Session(model.SerializeToString())
+    session = _at_any_batch_size(model, dims) if dims[0] else _Session(model.SerializeToString())
     return Network(
         session, fingerprint, hints, False, session.graph, hashed_whole=in_one_file, other_results=[*results]
     )
@@ -82,8 +83,6 @@ def open_onnx(path: Path, fingerprint: str, key: str | None) -> Network:
 
 def _float_outputs(model: Any, path: Path) -> dict[str, str]:
     """Each output that may hold scores, and the value to read for it. A ZipMap's input is read in its place."""
-    from onnx import TensorProto
-
     graph, floats = model.graph, (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
     found = {value.name: value.name for value in graph.output if value.type.tensor_type.elem_type in floats}
     for node in [node for node in graph.node if node.op_type == "ZipMap"]:
@@ -97,12 +96,10 @@ def _float_outputs(model: Any, path: Path) -> dict[str, str]:
     return found
 
 
-def _at_any_batch_size(model: Any, sides: list[int]) -> _Session:
+def _at_any_batch_size(model: Any, dims: list[int]) -> _Session:
     """Freeing the reshapes is enough for most graphs, and the others run on their own batch size, group by group."""
-    from cfx_dist.classifiers.dynamic_batch import in_groups, matches, scores_of, with_free_reshapes
-
-    size, freed = sides[0], with_free_reshapes(model, sides[0])
-    shape = [side or usual for side, usual in zip(sides[1:], (3, 224, 224), strict=False)]
+    size, freed = dims[0], with_free_reshapes(model, dims[0])
+    shape = [dim or usual for dim, usual in zip(dims[1:], (3, 224, 224), strict=False)]
     groups = np.random.default_rng(0).random((2, size, *shape), np.float32)
     own = [scores for group in groups if (scores := scores_of(model, group)) is not None]
     if len(own) < 2 or matches(freed, np.concatenate(groups), np.stack(own)):
@@ -112,26 +109,24 @@ def _at_any_batch_size(model: Any, sides: list[int]) -> _Session:
 
 def _standardise(model: Any, image: Any, scores: str) -> list[int]:
     """Make `model` take float32 NCHW and give `scores` alone, as float32. Returns the input's shape."""
-    from onnx import TensorProto, helper
-
     graph = model.graph
-    sides = [max(dimension.dim_value, 0) for dimension in image.type.tensor_type.shape.dim]
-    order = list(range(len(sides)))
-    if len(sides) == 4 and sides[3] in (1, 3) and sides[1] not in (1, 3):
-        order, sides = [0, 2, 3, 1], [sides[0], sides[3], sides[1], sides[2]]
+    dims = [max(dimension.dim_value, 0) for dimension in image.type.tensor_type.shape.dim]
+    order = list(range(len(dims)))
+    if len(dims) == 4 and dims[3] in (1, 3) and dims[1] not in (1, 3):
+        order, dims = [0, 2, 3, 1], [dims[0], dims[3], dims[1], dims[2]]
     graph.node.insert(0, helper.make_node("Cast", ["cfx_ordered"], [image.name], to=image.type.tensor_type.elem_type))
     graph.node.insert(0, helper.make_node("Transpose", ["cfx_images"], ["cfx_ordered"], perm=order))
     graph.node.append(helper.make_node("Cast", [scores], ["cfx_scores"], to=TensorProto.FLOAT))
     del graph.input[:], graph.output[:], graph.value_info[:]
-    free = ["batch", *(side or None for side in sides[1:])]
+    free = ["batch", *(dim or None for dim in dims[1:])]
     graph.input.append(helper.make_tensor_value_info("cfx_images", TensorProto.FLOAT, free))
     graph.output.append(helper.make_tensor_value_info("cfx_scores", TensorProto.FLOAT, None))
     model.ir_version = max(model.ir_version, 4)
-    return sides
+    return dims
 
 
 def convert_for_gradients(network: Network, prepared: Tensor) -> None:
-    """Swap in a torch version of the network, if one can be made that gives the same answers for `prepared`.
+    """Swap in a torch version of the network, if one can be made that predicts the same for `prepared`.
 
     They are compared on the CPU, so that the driver and every worker, whatever its card, decide alike.
     """
@@ -148,7 +143,6 @@ def convert_for_gradients(network: Network, prepared: Tensor) -> None:
 
 def _convert(network: Network, prepared: Tensor) -> str | None:
     """Returns why it did not."""
-    import onnx
     from onnx2pytorch import ConvertModel
 
     session, x = network.module, prepared.cpu()
@@ -168,12 +162,6 @@ def _convert(network: Network, prepared: Tensor) -> str | None:
     return None
 
 
-@torch.enable_grad()
-def _with_gradient(converted: nn.Module, x: Tensor) -> None:
-    x = x.detach().clone().requires_grad_()
-    torch.autograd.grad(converted(x).sum(), x)
-
-
 def _on_gpu(converted: nn.Module, x: Tensor) -> nn.Module:
     """Shapes stay on the CPU where the model allows it: the host reads each one, and would wait for the GPU."""
     from onnx2pytorch.operations import Shape
@@ -186,9 +174,9 @@ def _on_gpu(converted: nn.Module, x: Tensor) -> nn.Module:
         if isinstance(module, Shape):  # It answers on the device of its input, so it is given a stand-in.
             hooks.append(module.register_forward_pre_hook(lambda _, given: torch.empty(()).expand(given[0].shape)))
     try:
-        _with_gradient(converted, x)
+        value_and_gradient(converted, x)
     except RuntimeError:
         for hook in hooks:
             hook.remove()
-        _with_gradient(converted.to(x.device), x)
+        value_and_gradient(converted.to(x.device), x)
     return converted

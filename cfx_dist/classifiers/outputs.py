@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from cfx_dist.config.classifier import Kind
 from cfx_dist.errors import UserError
@@ -19,9 +19,11 @@ class Outputs(BaseModel):
     score is a logit (one class against the rest for a softmax) or a regressor's value.
     """
 
+    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
+
     kind: Kind
     names: list[str]
-    sides: list[str] = []  # for `binary`: the names of the negative and the positive class
+    binary_classes: list[str] = Field(default=[], alias="sides")  # the names of the negative and the positive one
     explained: list[int]
     thresholds: list[float]  # probabilities, or a regressor's values
     units: list[float]  # 1, or a third of the spread of a regressor's values
@@ -40,8 +42,8 @@ class Outputs(BaseModel):
         name = self.names[output]
         if self.kind == "regression":
             return f"{name} {'above' if positive else 'below'} {self.thresholds[output]:.3g}"
-        if self.sides:
-            return self.sides[positive]
+        if self.binary_classes:
+            return self.binary_classes[positive]
         return name if positive else f"not {name}"
 
     def class_names(self, output: int) -> dict[int, str]:
@@ -89,6 +91,7 @@ def logit(p: np.ndarray) -> np.ndarray:
     return np.log(p.clip(min=LEAST_PROBABILITY)) - np.log((1 - p).clip(min=LEAST_PROBABILITY))
 
 
+@np.errstate(invalid="ignore")
 def _one_against_rest(logits: np.ndarray) -> np.ndarray:
     padded = np.pad(logits, ((0, 0), (1, 1)), constant_values=-np.inf)
     earlier, later = np.logaddexp.accumulate(padded, 1), np.logaddexp.accumulate(padded[:, ::-1], 1)[:, ::-1]

@@ -20,11 +20,6 @@ from cfx_dist.storage.tensors import RETRAIN
 CLASSIFIER_COPY = "classifier.onnx"
 
 
-def needs_copy(settings: ClassifierSettings) -> bool:
-    """Whether a run keeps its classifier as ONNX, which later commands open without running any code."""
-    return settings.path == FROM_PYTHON or runs_code(settings.path)
-
-
 @torch.no_grad()
 def probe_of(
     classifier: Classifier, settings: ClassifierSettings, real: np.ndarray, device: torch.device

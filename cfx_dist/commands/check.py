@@ -59,7 +59,7 @@ def check(
             from cfx_dist.distributed.ray_train import on_workers
 
             working_gpus((spec := plan_run(settings, asked)).gpus)
-            result = on_workers(work, spec, None, max_failures=0)
+            result = on_workers(work, spec, lambda: None, max_failures=0)
     if failed := [part.name for part in result.parts if part.status == "failed"]:
         raise UserError(f"The fast path does not work on {result.device}. Failed: {', '.join(failed)}.")
     return result

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 PACKING = PackSettings(size="64")
 TRAINING: dict[str, dict[str, Any]] = {"classifier": {}, "joint": {"steps": 600}}  # by recipe
-# Both classifiers answer "effusion?". The cheat was taught the corner tag, which goes with it nine times in ten.
+# Both classifiers predict an effusion. The cheat was taught the corner tag, which goes with it nine times in ten.
 CLASSIFIERS = {"honest": "effusion", "cheat": "tag"}
 
 

@@ -20,7 +20,7 @@ from cfx_dist.evaluation.scores import Scores
 from cfx_dist.evaluation.text import comparison_table, describe
 from cfx_dist.methods.base import Generator
 from cfx_dist.papers.autoencoder import open_autoencoder
-from cfx_dist.papers.evaluation import ReportWithPapers
+from cfx_dist.papers.extras import ReportWithPapers
 from cfx_dist.papers.prototype_search import search_baseline
 from cfx_dist.runs.directory import REPORT, SCORES, RunDir
 from cfx_dist.runs.evaluate import Evaluator

@@ -19,8 +19,8 @@ from cfx_dist.distributed.ray_map import map_on_actors
 from cfx_dist.distributed.resources import cluster_capacity, plan, working_gpus
 from cfx_dist.distributed.storage_checks import check_storage, require_persistent
 from cfx_dist.errors import UserError
+from cfx_dist.inference.api import model_file
 from cfx_dist.inference.batch import COLUMNS, FOLDERS, PARTS, ChunkExplainer, Part, read_part, whole_parts, write_part
-from cfx_dist.inference.explainer import model_file
 from cfx_dist.inference.inputs import Chunk, find_inputs
 from cfx_dist.ort import provider_problem
 from cfx_dist.parallel import prefetch_map, usable_cores

@@ -9,6 +9,7 @@ from cfx_dist.config.base import BlackAndWhite, Floats, Settings, Words
 
 DEFAULT_SIZE = 128
 LARGEST_SIZE = 4096
+LARGEST_PNG = 64
 
 
 class PackSettings(Settings):
@@ -105,3 +106,7 @@ class PackSettings(Settings):
         if native is not None and max(native[:2]) <= DEFAULT_SIZE:
             return native[0], native[1]
         return DEFAULT_SIZE, DEFAULT_SIZE
+
+    def extension(self, shape: tuple[int, ...]) -> Literal["jpg", "png", "npy"]:
+        by_size: Literal["jpg", "png"] = "png" if max(shape[:2]) <= LARGEST_PNG else "jpg"
+        return "npy" if len(shape) == 1 else by_size if self.codec == "auto" else self.codec

@@ -2,13 +2,15 @@
 
 import posixpath
 import re
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from itertools import compress
 
 import numpy as np
 
 from cfx_dist.data.images import HEAD_BYTES, SUFFIXES, has_picture_mark, is_dicom, read_image
 from cfx_dist.errors import UserError
+from cfx_dist.parallel import prefetch_map
 from cfx_dist.storage.location import Location, is_stray
 from cfx_dist.storage.output_folders import is_folder_record
 
@@ -34,12 +36,7 @@ def image_files(folder: Location, stats: Stats) -> Stats:
     """By their extensions or, since scanners write any extension or none, by their first bytes."""
     visible = [name for name in stats if not is_stray(name)]
     unsure = [name for name in visible if not name.lower().endswith(SUFFIXES + NEVER_IMAGES)]
-    with ThreadPoolExecutor(READERS) as readers:
-        others = {
-            name
-            for name, found in zip(unsure, readers.map(_is_image, [folder] * len(unsure), unsure), strict=True)
-            if found
-        }
+    others = set(compress(unsure, prefetch_map(partial(_is_image, folder), unsure, READERS)))
     return {name: stats[name] for name in visible if name.lower().endswith(SUFFIXES) or name in others}
 
 

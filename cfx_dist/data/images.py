@@ -26,31 +26,25 @@ HEAD_BYTES = 132
 GREY_TOLERANCE = 3  # lossy codecs move the channels of a grey picture this far apart
 JPEG_QUALITY = 95
 OTHER_BYTE_ORDER = {f"{mode};16{a}": f"{mode};16{b}" for mode in ("RGB", "RGBA") for a, b in ("BL", "LB", "NB")}
+Source = bytes | Image.Image
+"""An image file's bytes, or an image that Pillow has opened, which is left as it is."""
 
 
-def read_image(data: bytes, name: str, ranges: PixelRanges | None, shrink_towards: int | None = None) -> np.ndarray:
-    """An image file as upright uint8 [H, W, C], where C is 1 unless the picture has colour.
+def read_image(source: Source, name: str, ranges: PixelRanges | None, shrink_towards: int | None = None) -> np.ndarray:
+    """An image as upright uint8 [H, W, C], where C is 1 unless the picture has colour.
 
     With `shrink_towards`, a large JPEG is decoded at a fraction of its size that leaves twice as many pixels a side.
     """
     with _naming(name):
-        return _as_levels(_decode(data, name, shrink_towards, per_image=ranges is None), name, ranges)
+        pixels = _decode(source, name, shrink_towards, per_image=ranges is None)
+        return without_false_colour(pixels.grey_levels(name, ranges) if isinstance(pixels, RawImage) else pixels)
 
 
-def read_picture(image: Image.Image, name: str, ranges: PixelRanges | None) -> np.ndarray:
-    """The same for an image that Pillow has opened, which is left as it is."""
-    with _naming(name):
-        return _as_levels(_pixels(image, None, in_place=False), name, ranges)
-
-
-def measure_image(source: bytes | Image.Image, name: str) -> PixelStats | None:
-    """The extent of an image whose values need a range. Others are not decoded, and damage is left to `read_image`."""
+def measure_image(source: Source, name: str) -> PixelStats | None:
+    """Those of an image whose values need a range. Others are not decoded, and damage is left to `read_image`."""
     with suppress(UserError), _naming(name):
-        if isinstance(source, Image.Image):
-            found = _pixels(source, None, in_place=False) if _is_deep(source) else None
-        else:
-            found = _decode(source, name, None, per_image=False) if _needs_range(source) else None
-        return found.stats(name) if isinstance(found, RawImage) else None
+        if _needs_range(source) and isinstance(found := _decode(source, name, None, per_image=False), RawImage):
+            return found.stats(name)
     return None
 
 
@@ -82,10 +76,6 @@ def _naming(name: str) -> Iterator[None]:
     raise UserError(f"Cannot read the image {name}: {cause}. Replace or remove it.")
 
 
-def _as_levels(pixels: np.ndarray | RawImage, name: str, ranges: PixelRanges | None) -> np.ndarray:
-    return without_false_colour(pixels.grey_levels(name, ranges) if isinstance(pixels, RawImage) else pixels)
-
-
 def _open(data: bytes) -> Image.Image:
     if not data:
         raise ValueError("the file is empty")
@@ -96,15 +86,22 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def _needs_range(data: bytes) -> bool:
+def _needs_range(data: Source) -> bool:
+    if isinstance(data, Image.Image):
+        return _is_deep(data) or _has_deep_colour(data)
     if is_dicom(data):
         from cfx_dist.data.dicom import needs_range
 
         return needs_range(data)
-    return not data.startswith(b"\xff\xd8") and (_is_deep(image := _open(data)) or _has_deep_colour(image))
+    return not data.startswith(b"\xff\xd8") and _needs_range(_open(data))
 
 
-def _decode(data: bytes, name: str, shrink_towards: int | None, per_image: bool) -> np.ndarray | RawImage:
+def _decode(data: Source, name: str, shrink_towards: int | None, per_image: bool) -> np.ndarray | RawImage:
+    if isinstance(data, Image.Image):
+        if not _has_deep_colour(data):
+            return _pixels(data, None, in_place=False)
+        data.fp.seek(0)  # type: ignore[attr-defined]
+        data = bytes(data.fp.read())  # type: ignore[attr-defined]
     if is_dicom(data):
         from cfx_dist.data.dicom import read_dicom
 

@@ -79,15 +79,17 @@ def _finite_ends(values: np.ndarray) -> Span:
 
 def _checked(stats: PixelStats, ranges: PixelRanges) -> Span:
     span: Span | None = getattr(ranges, stats.type)
-    holds = f"The image {stats.name} holds values from {stats.low:g} to {stats.high:g}"
-    if span is None:
-        raise UserError(f"{holds}, and the others have 8 bits. Say which are black and white, with {RANGE_OPTION}.")
-    if not ranges.given and not _holds(span, stats.low, stats.high, OVERSHOOT * (span[1] - span[0])):
-        raise UserError(
-            f"{holds}, and in this data {span[0]:g} is black and {span[1]:g} is white. "
-            f"Save it at that scale, or name another with {RANGE_OPTION}."
-        )
+    if span is None or not (ranges.given or _holds(span, stats.low, stats.high, OVERSHOOT * (span[1] - span[0]))):
+        raise _other_scale(stats, span)
     return span
+
+
+def _other_scale(stats: PixelStats, span: Span | None) -> UserError:
+    others = f"in this data {span[0]:g} is black and {span[1]:g} is white" if span else "the others have 8 bits"
+    return UserError(
+        f"The image {stats.name} holds values from {stats.low:g} to {stats.high:g}, and {others}. "
+        f"Save it at that scale, or name another with {RANGE_OPTION}."
+    )
 
 
 def _holds(span: Sequence[float], low: float, high: float, margin: float) -> bool:
@@ -106,7 +108,11 @@ def choose_ranges(pixel_stats: Iterable[PixelStats], given: Sequence[float] = ()
 
 def completed_ranges(own: PixelRanges, pixel_stats: Iterable[PixelStats]) -> PixelRanges:
     """A model's `own` ranges. Where its data had no images of a type, new ones choose a range as in packing."""
-    found = choose_ranges(stats for stats in pixel_stats if getattr(own, stats.type) is None)
+    measured = list(pixel_stats)
+    for kind in () if own.given else ("integer", "floating"):
+        if (span := getattr(own, kind)) and (dark := _too_dark([e for e in measured if e.type == kind], span)):
+            raise _other_scale(dark, span)
+    found = choose_ranges(stats for stats in measured if getattr(own, stats.type) is None)
     return PixelRanges(integer=own.integer or found.integer, floating=own.floating or found.floating, given=own.given)
 
 
@@ -121,20 +127,20 @@ def _choose_range(pixel_stats: list[PixelStats]) -> Span:
         if filled and _holds(usual, low, high, slack * width) and _holds(usual, least, greatest, OVERSHOOT * width):
             span = usual
             break
-    _refuse_mixed_scales(pixel_stats, span)
-    return span
-
-
-def _refuse_mixed_scales(pixel_stats: list[PixelStats], span: Span) -> None:
-    """Many images that would be nearly black, or one of 0 to 1 among wider ones, were saved at another scale."""
-    dark = [e for e in pixel_stats if e.low < e.high <= span[0] + (span[1] - span[0]) / 15]
-    unit = [e for e in dark if e.type == "floating" and e.high <= 1 + OVERSHOOT and span[1] >= 255]
-    if span[1] > 1 and (unit or 5 * len(dark) >= len(pixel_stats)):
-        darkest, brightest = (unit or dark)[0], max(pixel_stats, key=lambda stats: stats.greatest)
+    if darkest := _too_dark(pixel_stats, span):
+        brightest = max(pixel_stats, key=lambda stats: stats.greatest)
         raise UserError(
             f"The images do not seem to share one scale: most of {darkest.name} is below {darkest.high:g}, and "
             f"{brightest.name} reaches {brightest.greatest:g}. Save them at one scale, or name it with {RANGE_OPTION}."
         )
+    return span
+
+
+def _too_dark(pixel_stats: list[PixelStats], span: Span) -> PixelStats | None:
+    """One that was saved at another scale: if many would be nearly black, or one is of 0 to 1 among wider ones."""
+    dark = [e for e in pixel_stats if e.low < e.high <= span[0] + (span[1] - span[0]) / 15]
+    unit = [e for e in dark if e.type == "floating" and e.high <= 1 + OVERSHOOT and span[1] >= 255]
+    return (unit or dark)[0] if span[1] > 1 and dark and (unit or 5 * len(dark) >= len(pixel_stats)) else None
 
 
 def describe_ranges(ranges: PixelRanges) -> list[str]:

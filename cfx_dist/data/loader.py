@@ -4,10 +4,9 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from itertools import count
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -22,6 +21,8 @@ GPU_CACHE_SHARE = 0.3
 ROWS_PER_PLAN = 200_000
 FILL_BATCH = 256
 EVAL_BATCH = 128
+Reader = Callable[[np.ndarray, int], Iterator[Tensor]]
+"""Gives the images of some rows, in batches of a size that only the last one may fall short of."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,6 @@ class Batch:
     images: Tensor  # uint8 [N, H, W, C], or float32 [N, D]
     labels: Tensor  # float32 [N, L], NaN where unknown
     rows: Tensor  # int64 [N]
-
-
-class Reader(Protocol):
-    def read(self, rows: np.ndarray, batch_size: int) -> Iterator[Tensor]:
-        """The images of `rows`, in batches that are full except for the last."""
 
 
 class Loader:
@@ -45,11 +41,11 @@ class Loader:
         # DALI is the faster on a CPU too, but one pass to fill the cache does not repay its import.
         self.reader = _decoder(split, device, kind, prefer_dali=device.type == "cuda" or not cached)
         if size and cached:
-            self.reader = CacheReader(self.reader.read, len(split), device)
+            self.reader = CacheReader(self.reader, len(split), device)
         self.labels = torch.from_numpy(split.labels).to(device)
 
     def read(self, rows: np.ndarray, batch_size: int) -> Iterator[Batch]:
-        return self._batches(self.reader.read(rows, batch_size), rows, batch_size)
+        return self._batches(self.reader(rows, batch_size), rows, batch_size)
 
     def _batches(self, decoded: Iterator[Tensor], rows: np.ndarray, batch_size: int) -> Iterator[Batch]:
         numbers = torch.from_numpy(rows).to(self.device).split(batch_size) if len(rows) else ()
@@ -67,7 +63,7 @@ class Loader:
         """A loader whose batches hold what `encode` makes of the float images. Each image is encoded once."""
 
         def read(rows: np.ndarray, batch_size: int) -> Iterator[Tensor]:
-            return (torch.no_grad()(encode)(to_float(images)) for images in self.reader.read(rows, batch_size))
+            return (torch.no_grad()(encode)(to_float(images)) for images in self.reader(rows, batch_size))
 
         latents = copy.copy(self)
         latents.reader = CacheReader(read, len(self.split), self.device)
@@ -79,7 +75,7 @@ class Loader:
 
     def take(self, rows: np.ndarray) -> Batch:
         """`rows` as one batch. It never fills the cache."""
-        read = self.reader.peek if isinstance(self.reader, CacheReader) else self.reader.read
+        read = self.reader.peek if isinstance(self.reader, CacheReader) else self.reader
         (batch,) = self._batches(read(rows, len(rows)), rows, len(rows))
         return batch
 
@@ -107,14 +103,16 @@ def _decoder(split: Split, device: torch.device, kind: str, prefer_dali: bool) -
     if kind == "dali" and not usable:
         raise UserError("loader=dali needs Linux, the nvidia-dali package and image data. Use loader=webdataset.")
     if kind == "dali" or (kind == "auto" and usable and prefer_dali):
-        from cfx_dist.data.dali import DaliReader
+        from cfx_dist.data.dali import read_with_dali
 
-        return DaliReader(split, device)
-    return WebDatasetReader(split, device)
+        return partial(read_with_dali, split, device)
+    return partial(read_with_webdataset, split, device)
 
 
 class CacheReader:
-    def __init__(self, decode: Callable[[np.ndarray, int], Iterator[Tensor]], count: int, device: torch.device) -> None:
+    """A whole split, decoded once and held on the device."""
+
+    def __init__(self, decode: Reader, count: int, device: torch.device) -> None:
         self.decode, self.count, self.device = decode, count, device
 
     @cached_property
@@ -127,32 +125,27 @@ class CacheReader:
         return held
 
     def peek(self, rows: np.ndarray, batch_size: int) -> Iterator[Tensor]:
-        """Like `read`, but decodes just `rows` while nothing is held."""
-        return (self.read if "images" in vars(self) else self.decode)(rows, batch_size)
+        """Like a call, but decodes just `rows` while nothing is held."""
+        return (self if "images" in vars(self) else self.decode)(rows, batch_size)
 
-    def read(self, rows: np.ndarray, batch_size: int) -> Iterator[Tensor]:
+    def __call__(self, rows: np.ndarray, batch_size: int) -> Iterator[Tensor]:
         numbers = torch.from_numpy(rows).to(self.device)
         for start in range(0, len(rows), batch_size):
             yield self.images.index_select(0, numbers[start : start + batch_size])
 
 
-class WebDatasetReader:
-    def __init__(self, split: Split, device: torch.device) -> None:
-        self.split, self.device = split, device
+def read_with_webdataset(split: Split, device: torch.device, rows: np.ndarray, batch_size: int) -> Iterator[Tensor]:
+    from webdataset.tariterators import tar_file_iterator
 
-    def read(self, rows: np.ndarray, batch_size: int) -> Iterator[Tensor]:
-        from webdataset.tariterators import tar_file_iterator
+    def members(shard: int) -> list[bytes]:
+        # Only the bytes are taken from webdataset: its own decoders unpickle some members.
+        with split.shard_file(shard).open("rb") as stream:
+            found = tar_file_iterator(stream, select_files=lambda name: name.endswith(f".{split.manifest.extension}"))
+            return [member["data"] for member in found]
 
-        def members(shard: int) -> list[bytes]:
-            # Only the bytes are taken from webdataset: its own decoders unpickle some members.
-            suffix = f".{self.split.manifest.extension}"
-            with self.split.shard_file(shard).open("rb") as stream:
-                found = tar_file_iterator(stream, select_files=lambda name: name.endswith(suffix))
-                return [member["data"] for member in found]
-
-        for batch in decoded_batches(self.split, rows, batch_size, members, torch.get_num_threads()):
-            images = torch.from_numpy(batch)
-            yield images.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else images
+    for batch in decoded_batches(split, rows, batch_size, members, torch.get_num_threads()):
+        images = torch.from_numpy(batch)
+        yield images.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else images
 
 
 def balance(groups: np.ndarray) -> np.ndarray:

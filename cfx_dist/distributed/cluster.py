@@ -39,6 +39,7 @@ SCRATCH = "CFX_PRIVATE_RAY"
 """Set in the processes of a private Ray, and in no others."""
 # What a worker needs to open the same URIs as its driver. Ray shows and logs these, so keys are not among them.
 _STORAGE = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
+JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # which is set inside a Ray job
 
 
 def _running() -> bool:
@@ -48,10 +49,6 @@ def _running() -> bool:
 def available() -> bool:
     """Whether the user has a cluster: `RAY_ADDRESS` is set, as it is inside a Ray job, or Ray is already running."""
     return os.environ.get("RAY_ADDRESS", "local") not in ("", "local") or _running()
-
-
-def in_job() -> bool:
-    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
 def private_folder() -> Path | None:
@@ -86,7 +83,7 @@ def _joined() -> Iterator[None]:
         raise UserError(
             f"RAY_ADDRESS={address} is for submitting jobs. Run `ray job submit -- cfx …`, or unset it to work here."
         )
-    shared = {} if in_job() else {key: os.environ[key] for key in _STORAGE if key in os.environ}
+    shared = {} if JOB in os.environ else {key: os.environ[key] for key in _STORAGE if key in os.environ}
     try:
         host, _, port = address.rpartition(":")
         if host:  # Ray itself would try for many minutes.

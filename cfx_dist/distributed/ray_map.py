@@ -13,7 +13,7 @@ from typing import Any
 from cfx_dist import console
 from cfx_dist.distributed.cluster import unwrapping_errors
 from cfx_dist.distributed.resources import WorkerSpec, cluster_capacity, plan
-from cfx_dist.distributed.storage_checks import visibility_check
+from cfx_dist.distributed.storage_checks import Check, visibility_check
 from cfx_dist.errors import UserError
 from cfx_dist.parallel import prefetch_map
 from cfx_dist.storage.location import Location
@@ -49,7 +49,7 @@ def map_on_tasks(out: Location, function: Callable[[Any], Any], items: Iterable[
 class MapActor:
     """Does each item whole, so no image passes through Ray and no reader competes for CPUs."""
 
-    def __init__(self, build: Callable[[], Callable[[Any], int]], check_visible: Callable[[], None]) -> None:
+    def __init__(self, build: Callable[[], Callable[[Any], int]], check_visible: Check) -> None:
         self.build, self.check_visible = cache(build), cache(check_visible)
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from ray.util.queue import Queue
 from cfx_dist import compat, console, shutdown
 from cfx_dist.distributed.cluster import private_folder, state_folder
 from cfx_dist.distributed.resources import PATIENCE_SECONDS, WAITING, WorkerSpec, cluster_capacity, plan, working_gpus
-from cfx_dist.distributed.storage_checks import check_storage, visibility_check
+from cfx_dist.distributed.storage_checks import Check, check_storage, visibility_check
 from cfx_dist.errors import UserError, WorkerError, first_line
 from cfx_dist.gpu import ON_CPUS, torch_device
 from cfx_dist.storage.location import Location
@@ -208,9 +208,12 @@ class _Receiver:
                 console.say(WAITING)
 
 
-def on_workers(work: Callable[["DistEnv"], Value], spec: WorkerSpec, out: Location | None, max_failures: int) -> Value:
-    """What `work` returns on the main worker. After a loss it starts over, so it must resume by itself."""
-    channel = _Channel()
+def on_workers(work: Callable[["DistEnv"], Value], spec: WorkerSpec, out: Location | Check, max_failures: int) -> Value:
+    """What `work` returns on the main worker. After a loss it starts over, so it must resume by itself.
+
+    Each worker first makes sure that it sees `out`, which may also be a `visibility_check` that has been begun.
+    """
+    channel, visible = _Channel(), visibility_check(out) if isinstance(out, Location) else nullcontext(out)
 
     def worker() -> bytes | None:
         try:
@@ -235,7 +238,7 @@ def on_workers(work: Callable[["DistEnv"], Value], spec: WorkerSpec, out: Locati
     run = RunConfig(uuid.uuid4().hex[:12], state_folder(), failure_config=retries, callbacks=[channel])  # type: ignore[list-item]
     trainer = compat.polling_trainer(_Receiver(channel).poll)
     try:
-        with visibility_check(out) if out else nullcontext(lambda: None) as check_visible, shutdown.deferred():
+        with visible as check_visible, shutdown.deferred():
             result = trainer(worker, backend_config=_BackendConfig(), scaling_config=scaling, run_config=run).fit()
     except (TrainingFailedError, ray.exceptions.RayActorError) as error:
         raise WorkerError(

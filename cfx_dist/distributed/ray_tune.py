@@ -5,7 +5,6 @@ import logging
 import os
 import uuid
 import warnings
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,7 +22,7 @@ from cfx_dist.config.sweep import Dimension, takes_fractions
 from cfx_dist.distributed import cluster
 from cfx_dist.distributed.ray_train import on_workers, placement_groups
 from cfx_dist.distributed.resources import WorkerSpec, cluster_capacity, plan_run
-from cfx_dist.distributed.storage_checks import visibility_check
+from cfx_dist.distributed.storage_checks import Check, visibility_check
 from cfx_dist.errors import UserError, WorkerError
 from cfx_dist.runs.sweep import RUNGS, RungScores, Sweep, Trial
 from cfx_dist.training.dist import DistEnv
@@ -152,7 +151,7 @@ class SweepScheduler(FIFOScheduler):
         return self.STOP if behind or result["percent"] == RUNGS[-1] else self.CONTINUE
 
 
-def _trial(sweep: Sweep, spec: WorkerSpec, check_visible: Callable[[], None], config: dict[str, Any]) -> None:
+def _trial(sweep: Sweep, spec: WorkerSpec, check_visible: Check, config: dict[str, Any]) -> None:
     """One worker trains inside the trial, and several under it. `tune.report` ends a trial that is stopped."""
     notices: list[str] = []
 
@@ -177,7 +176,7 @@ def _trial(sweep: Sweep, spec: WorkerSpec, check_visible: Callable[[], None], co
         with console.redirected(listen):
             work = partial(sweep.run, sweep.preflight(trial), tuple(rungs))
             if spec.workers > 1:
-                scores = on_workers(work, spec, sweep.out, sweep.base.max_failures)
+                scores = on_workers(work, spec, check_visible, sweep.base.max_failures)
             else:
                 scores = work(DistEnv.single(spec.gpus))
     except Exception as error:  # Such as a network too large for the GPU, which another attempt would not cure.

@@ -12,7 +12,7 @@ from cfx_dist import compat, console
 from cfx_dist.config.run import JobSettings
 from cfx_dist.distributed.cluster import private_folder
 from cfx_dist.errors import UserError
-from cfx_dist.gpu import ON_CPUS, torch_problem
+from cfx_dist.gpu import ON_CPUS, accept_gpu, torch_problem
 
 MOST_CPUS_PER_WORKER = 16
 PATIENCE_SECONDS = 60
@@ -120,8 +120,4 @@ def working_gpus(asked: float | None, problem: Callable[[], str | None] = torch_
     except KeyboardInterrupt:
         ray.cancel(trial)  # Only here: cancelling a task just as it ends can crash Ray's driver.
         raise
-    if found and asked:
-        raise UserError(f"{found} {fix}")
-    if found:
-        console.say(f"{found} Running on the CPU.")
-    return 0 if found else gpus
+    return gpus if accept_gpu(found, asked, fix) else 0

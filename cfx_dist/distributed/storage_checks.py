@@ -15,6 +15,7 @@ from cfx_dist.storage.location import Location
 
 _JOB_COPY = "/runtime_resources/"  # where Ray unpacks a job's working directory, on each node
 _FIX = "Give an s3:// URI, or an absolute path on a disk that every node shares."
+Check = Callable[[], None]
 
 
 def require_persistent(out: str | os.PathLike[str]) -> Location:
@@ -23,7 +24,7 @@ def require_persistent(out: str | os.PathLike[str]) -> Location:
     if not place.is_local or not cluster.available():
         return place
     relative = "://" not in text and not Path(text).expanduser().is_absolute()
-    if _JOB_COPY in place.path or (relative and cluster.in_job()):
+    if _JOB_COPY in place.path or (relative and cluster.JOB in os.environ):
         raise UserError(f"out={text} lies in the job's working directory, which Ray does not keep. {_FIX}")
     disk = next(filter(Path.exists, [place.local(), *place.local().parents])).stat().st_dev
     if "RAY_CLUSTER_NAME" in os.environ and disk == Path("/").stat().st_dev:
@@ -39,7 +40,7 @@ def _require(key: str, place: Location, marker: Location | None = None) -> None:
 
 
 @contextmanager
-def visibility_check(out: Location) -> Iterator[Callable[[], None]]:
+def visibility_check(out: Location) -> Iterator[Check]:
     """Yields a check that raises on a node whose `out` is not this node's. Nodes may join at any time."""
     marker = out / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
     marker.write(b"")
@@ -50,7 +51,7 @@ def visibility_check(out: Location) -> Iterator[Callable[[], None]]:
             marker.delete()
 
 
-def _run_checks(checks: list[Callable[[], None]]) -> None:
+def _run_checks(checks: list[Check]) -> None:
     for check in checks:
         check()
 

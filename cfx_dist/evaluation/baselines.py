@@ -1,10 +1,11 @@
 """What a generator is compared with: two controls that must fail the verdict, and Latent Shift."""
 
-from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from cfx_dist.classifiers.frozen import value_and_gradient
 from cfx_dist.data.transforms import to_float
 from cfx_dist.errors import UserError
 from cfx_dist.methods.base import Generator, Task
@@ -24,13 +25,6 @@ class Baseline(Generator):
         return gather((t1 - t0).sign() * (t1 - self.classifier(x)), output)
 
 
-def _gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> tuple[Tensor, Tensor]:
-    with torch.enable_grad():
-        at = at.detach().requires_grad_()
-        values = function(at)
-        return values.detach(), torch.autograd.grad(values.sum(), at)[0]
-
-
 def _each(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.ndim - 1))
 
@@ -44,7 +38,8 @@ class PixelAttack(Baseline):
         attacked, t1 = x.clone(), t1.clamp(-self.SURE, self.SURE)
         rows = torch.arange(len(x), device=x.device)
         for _ in range(self.STEPS):
-            gap, slope = _gradient(lambda at, r=rows: self.shortfall(at, t0[r], t1[r], output[r]), attacked[rows])  # type: ignore[misc]
+            shortfall = partial(self.shortfall, t0=t0[rows], t1=t1[rows], output=output[rows])
+            gap, slope = value_and_gradient(shortfall, attacked[rows])
             rows, slope = rows[gap > 0], slope[gap > 0]
             if not len(rows):
                 break
@@ -80,9 +75,6 @@ class LatentShift(Baseline):
             raise UserError("latent-shift uses the autoencoder of the first run. Name a `joint` run first.")
         self.autoencoder = autoencoder
 
-    def reconstruct(self, x: Tensor) -> Tensor:
-        return self.autoencoder(x)
-
     def edit(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> Tensor:
         z = self.autoencoder.encode(x)
         rebuilt = self.autoencoder.decode(z)
@@ -90,7 +82,7 @@ class LatentShift(Baseline):
         def gap_at(latent: Tensor) -> Tensor:
             return self.shortfall((x + self.autoencoder.decode(latent) - rebuilt).clamp(0, 1), t0, t1, output)
 
-        least, slope = _gradient(gap_at, z)
+        least, slope = value_and_gradient(gap_at, z)
         direction = -slope / _each(slope.flatten(1).square().mean(1).sqrt() + 1e-12, z)
         low, best = torch.zeros_like(least), torch.zeros_like(least)
         high = torch.full_like(least, torch.inf)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.linalg import orth
 from scipy.stats import entropy
-from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import LinearRegression
 
 from cfx_dist.evaluation.metrics import r_squared
@@ -37,6 +36,8 @@ def mean_canonical_correlation(first: np.ndarray, second: np.ndarray) -> float:
 
 def importances(codes: Sequence[np.ndarray], factors: np.ndarray) -> np.ndarray:
     """[groups, F]: how much a random forest relies on each group in `codes`, for each of `factors` [N, F]."""
+    from sklearn.ensemble import RandomForestRegressor
+
     forests = [RandomForestRegressor(10, random_state=0).fit(np.hstack(codes), factor) for factor in factors.T]
     starts = np.cumsum([0, *(code.shape[1] for code in codes[:-1])])
     return np.add.reduceat(np.stack([forest.feature_importances_ for forest in forests], 1), starts)

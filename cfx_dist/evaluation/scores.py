@@ -1,6 +1,7 @@
 """The contents of `scores.json`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,13 @@ import torch
 from torch import nn
 
 from cfx_dist.classifiers.outputs import Outputs, sigmoid, take
-from cfx_dist.data.transforms import to_float
 from cfx_dist.errors import UserError
 from cfx_dist.evaluation import metrics
 from cfx_dist.evaluation.results import EvalResults
 from cfx_dist.evaluation.verdict import VERDICTS, AdviceContext, decide_verdict
-from cfx_dist.inference.engine import apply_edit, in_batches
+from cfx_dist.inference.engine import apply_edit
 from cfx_dist.inference.strength_search import Result
+from cfx_dist.inference.torch_engine import on_images
 from cfx_dist.nets.pretrained import LPIPS_MODEL, Lpips, load_features
 
 SCORES_VERSION = 1
@@ -33,31 +34,26 @@ class PerceptualMetrics:
 
     def __init__(self, device: torch.device, download: bool = False) -> None:
         self.device, self.download = device, download
-        self.loaded: dict[str, nn.Module | str] = {}
+        self.loaded: dict[str, nn.Module | str] = {}  # each network, or why it is missing
 
     def distance(self, first: np.ndarray, second: np.ndarray) -> float:
-        return float(self._run("lpips", lambda: Lpips(LPIPS_MODEL, self.download), first, second).mean())
+        lpips = self._network("lpips", partial(Lpips, LPIPS_MODEL))
+        return float(on_images(lpips, self.device, first, second, size=32).mean())
 
     def features(self, images: np.ndarray) -> np.ndarray:
         """Scaled so that their entries have an RMS of 1."""
-        features = self._run("features", lambda: load_features(self.download), images)
+        features = on_images(self._network("features", load_features), self.device, images, size=32)
         return features / np.sqrt(np.square(features).mean(1, keepdims=True) + 1e-12)
 
-    def _run(self, name: str, load: Callable[[], nn.Module], *images: np.ndarray) -> np.ndarray:
+    def _network(self, name: str, load: Callable[[bool], nn.Module]) -> nn.Module:
         if name not in self.loaded:
             try:
-                self.loaded[name] = load().to(self.device)
+                self.loaded[name] = load(self.download).to(self.device)
             except UserError as error:
                 self.loaded[name] = str(error)
-        network = self.loaded[name]
-        if isinstance(network, str):
+        if isinstance(network := self.loaded[name], str):
             raise UnavailableError(network)
-
-        def one_batch(*batches: np.ndarray) -> np.ndarray:
-            return network(*(to_float(torch.tensor(batch, device=self.device)) for batch in batches)).cpu().numpy()
-
-        with torch.no_grad():
-            return in_batches(one_batch, 32, *images)
+        return network
 
 
 def flip_scores(results: EvalResults) -> Scores:

@@ -11,8 +11,8 @@ from cfx_dist.classifiers.outputs import take
 from cfx_dist.config.commands import ExplainSettings
 from cfx_dist.data.images import encode_image, unfit_edit
 from cfx_dist.errors import DamagedFileError, UserError
+from cfx_dist.inference.api import Explainer
 from cfx_dist.inference.engine import apply_edit
-from cfx_dist.inference.explainer import Explainer
 from cfx_dist.inference.inputs import Chunk
 from cfx_dist.inference.strength_search import Result, has_reached
 from cfx_dist.inference.visualize import animation, difference_map, difference_png, image_grid

@@ -11,10 +11,8 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import torch
 from onnx import compose, helper, version_converter
-from onnx_ir.passes import common
 from torch import Tensor, nn
 
 from cfx_dist import console
@@ -241,6 +239,9 @@ def _check(content: bytes, engine: TorchEngine, images: np.ndarray, precision: P
 
 def splice(model: Any, network: Any) -> Any:
     """Put the classifier's graph in the place of each placeholder in the generator's."""
+    import onnx_ir as ir
+    from onnx_ir.passes import common
+
     if default_opset(network) != default_opset(model):
         network = version_converter.convert_version(network, default_opset(model))
     nodes = []

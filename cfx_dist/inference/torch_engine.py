@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import singledispatch
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,9 +61,13 @@ class GeneratorGraph(CounterfactualGraph):
 
 
 @torch.no_grad()
-def on_images(network: Callable[[Tensor], Tensor], images: np.ndarray, device: torch.device) -> np.ndarray:
+def on_images(network: Callable[..., Tensor], device: torch.device, *images: np.ndarray, size: int = BATCH) -> Any:
     """Any function of float images, on 8-bit ones."""
-    return in_batches(lambda batch: network(to_float(torch.tensor(batch, device=device))).cpu().numpy(), BATCH, images)
+
+    def one_batch(*batches: np.ndarray) -> np.ndarray:
+        return network(*(to_float(torch.tensor(batch, device=device)) for batch in batches)).cpu().numpy()
+
+    return in_batches(one_batch, size, *images)
 
 
 class TorchEngine:
@@ -74,7 +79,7 @@ class TorchEngine:
         self.graph, self.device = CounterfactualGraph(generator, generator.classifier), generator.targets.scale.device
 
     def run(self, network: Callable[[Tensor], Tensor], images: np.ndarray) -> np.ndarray:
-        return on_images(network, images, self.device)
+        return on_images(network, self.device, images)
 
     def predict_log_odds(self, images: np.ndarray) -> np.ndarray:
         return self.run(self.generator.classifier, images)

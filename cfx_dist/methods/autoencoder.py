@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from cfx_dist.config.methods import AutoencoderSettings
 from cfx_dist.data.loader import Batch
 from cfx_dist.errors import UserError
-from cfx_dist.methods.base import Method, Task, Tensors
+from cfx_dist.methods.base import Method, Task, Tensors, squared_errors
 from cfx_dist.nets.autoencoder import Autoencoder
 from cfx_dist.nets.pretrained import perceptual_loss
 from cfx_dist.storage.location import Location
@@ -45,7 +45,7 @@ class Autoencoding(Method):
         return [x, self.autoencoder(x)]
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
-        errors = [(self.autoencoder(x) - x).square().flatten(1).mean(1) for x in map(self.pixels, batches)]
+        errors = [squared_errors(self.autoencoder(x), x).mean(1) for x in map(self.pixels, batches)]
         return {"reconstruction_mse": torch.cat(errors).mean().item()}
 
 

@@ -140,7 +140,8 @@ class Generator(Method):
 
     def reconstruct(self, x: Tensor) -> Tensor | None:
         """`x` through the method's autoencoder, if it has one."""
-        return None
+        autoencoder = getattr(self, "autoencoder", None)
+        return None if autoencoder is None else autoencoder(x)
 
     def preview(self, x: Tensor) -> list[Tensor]:
         t0 = self.classifier(x)
@@ -155,3 +156,8 @@ def build_method(settings: RunSettings, task: Task, implementation: type[Method]
         torch.cuda.manual_seed(settings.seed)
     build: Any = implementation or method_class(settings.method)
     return build(settings, task).to(task.device, memory_format=torch.channels_last)
+
+
+def squared_errors(first: Tensor, second: Tensor) -> Tensor:
+    """[N, values]."""
+    return (first - second).square().flatten(1)

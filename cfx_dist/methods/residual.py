@@ -209,9 +209,6 @@ class Residual(Generator):
         opening, change = self._render(x, z, bands, *self._move((z - self.mean) / self.spread, t0, t1))
         return self._unclipped(x, opening * change)
 
-    def reconstruct(self, x: Tensor) -> Tensor:
-        return self.autoencoder(x)
-
     def _move(self, u: Tensor, t0: Tensor, t1: Tensor) -> tuple[Tensor, Tensor]:
         """The step in the latent, which is exactly 0 when nothing is asked, and the gate's logits."""
         t1 = self._limited(t1)

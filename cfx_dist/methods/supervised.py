@@ -39,7 +39,7 @@ class Supervised(Method):
         by_label: dict[str, Kind] = {"classes": "softmax", "value": "regression", "binary": "labels"}
         self.kind: Kind = "binary" if kinds == {"binary"} and len(labels) == 1 else by_label[kinds.pop()]
         self.names = labels[0].classes if self.kind == "softmax" else wanted
-        self.sides = labels[0].classes if self.kind == "binary" else []
+        self.binary_classes = labels[0].classes if self.kind == "binary" else []
         self.network = trainable_network(settings.model_dump(), task.shape, len(self.names), task.fresh)
         self.register_buffer("label_index", torch.tensor(self.columns), persistent=False)
         # A regressor learns standardised values.
@@ -90,4 +90,4 @@ class Supervised(Method):
         return {"accuracy": (predicted == labels)[known].float().mean().item()}
 
     def metadata(self) -> dict[str, Any]:
-        return {"predicts": {"kind": self.kind, "names": self.names, "sides": self.sides}}
+        return {"predicts": {"kind": self.kind, "names": self.names, "sides": self.binary_classes}}

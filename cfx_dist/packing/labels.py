@@ -78,7 +78,7 @@ def add_labels(catalog: Catalog, settings: PackSettings) -> None:
 
 
 def _is_plainly_a_label(label: Label, column: pd.Series, alone: bool) -> bool:
-    """Shards are copied widely, so a column that nobody asked for is stored only if it cannot be about a person."""
+    """Shards are copied widely. Unasked, they get a label's name, yes and no, grades, or a table's only column."""
     if not isinstance(column.dtype, pd.StringDtype) or names_a_label(label.name):
         return True
     if label.kind == "binary" and _is_negative(*label.classes):  # which yes and no are named to be
@@ -193,8 +193,8 @@ def _yes_and_no(texts: list[str]) -> dict[str, float]:
 
 
 def _text(name: str, texts: list[str], counts: np.ndarray, coded: bool, wanted: bool) -> tuple[Label, list[float]]:
-    answers = _yes_and_no(texts)
-    parsed = [answers.get(text.casefold(), to_number(text)) for text in texts]
+    yes_no = _yes_and_no(texts)
+    parsed = [yes_no.get(text.casefold(), to_number(text)) for text in texts]
     words = [text for text, number in zip(texts, parsed, strict=True) if number is None]
     numbers = [np.nan if number is None else number for number in parsed]
     filled = int(counts[~np.isnan(numbers)].sum())

@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -24,7 +23,6 @@ from cfx_dist.packing.writer import (
     SHARD_VALUES,
     SHARDS_WANTED,
     SMALLEST_SHARD,
-    ColourFound,
     ShardJob,
     ShardRecord,
     join_regions,
@@ -34,7 +32,6 @@ from cfx_dist.parallel import Mapper, map_on_processes
 from cfx_dist.storage.location import Location
 from cfx_dist.storage.output_folders import locked
 
-LARGEST_PNG = 64
 COLOUR_PROBES = 8
 NAMED_AT_MOST = 20
 
@@ -86,7 +83,7 @@ def _pack(
         shape=list(shape),
         fit=settings.fit,
         pixel_ranges=ranges,
-        extension=_extension(shape, settings),
+        extension=settings.extension(shape),
         labels=catalog.labels,
         finding=catalog.finding,
         splits={split: [shard for shard in shards if shard.name.startswith(split)] for split in SPLITS},
@@ -128,14 +125,6 @@ def _shape(catalog: Catalog, rows: pd.DataFrame, settings: PackSettings, ranges:
 
 def _colour_note(name: str) -> str:
     return f"{name} has colour, so every image is packed in colour. For grey, use --channels grey."
-
-
-def _extension(shape: tuple[int, ...], settings: PackSettings) -> Literal["jpg", "png", "npy"]:
-    if len(shape) == 1:
-        return "npy"
-    if settings.codec != "auto":
-        return settings.codec
-    return "png" if max(shape[:2]) <= LARGEST_PNG else "jpg"
 
 
 def _plan(rows: pd.DataFrame, shape: tuple[int, ...]) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -181,11 +170,8 @@ def _write_shards(
             label_names=[column.removeprefix(PREFIX) for column in columns],
             labels=plan[name][columns].to_numpy(np.float32),
             shape=shape,
-            fit=settings.fit,
             pixel_ranges=ranges,
-            extension=_extension(shape, settings),
-            stop_at_colour=settings.channels == "auto",
-            skip_damaged=settings.skip_damaged,
+            settings=settings,
         )
         for name in waiting
         if not colour  # Jobs under way run to their end, so that none writes a grey shard over a colour one.
@@ -193,8 +179,8 @@ def _write_shards(
     done = sum(len(plan[name]) for name in records)
     progress("Packing", done, len(catalog.rows))
     for result in mapper(write_shard, jobs):
-        if isinstance(result, ColourFound):
-            colour.append(result.name)
+        if isinstance(result, str):
+            colour.append(result)
         else:
             records[result.shard.name] = result
             done += len(plan[result.shard.name])

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import BaseModel
 
+from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.dataset import index_file, index_lines
 from cfx_dist.data.images import encode_image, fit_image
-from cfx_dist.data.manifest import Fit, PixelRanges, Shard
+from cfx_dist.data.manifest import PixelRanges, Shard
 from cfx_dist.errors import UserError
-from cfx_dist.packing.catalog import Samples
+from cfx_dist.packing.samples import Samples
 from cfx_dist.storage.checksums import sha256, write_record
 from cfx_dist.storage.location import Location
 
@@ -33,11 +34,8 @@ class ShardJob:
     label_names: list[str]
     labels: np.ndarray  # float32 [N, len(label_names)]
     shape: tuple[int, ...]
-    fit: Fit
     pixel_ranges: PixelRanges | None
-    extension: str
-    stop_at_colour: bool
-    skip_damaged: bool
+    settings: PackSettings
 
 
 class ShardRecord(BaseModel):
@@ -50,36 +48,30 @@ class ShardRecord(BaseModel):
     regions: dict[str, str]  # the SHA-256 of each feature's masks
 
 
-@dataclass(frozen=True)
-class ColourFound:
-    """The job took its images to be grey, and this one is not."""
-
-    name: str
-
-
-def write_shard(job: ShardJob) -> ShardRecord | ColourFound:
-    tar = bytearray()
+def write_shard(job: ShardJob) -> ShardRecord | str:
+    """Its record or, where the images were taken to be grey, the name of one that has colour."""
+    tar, extension = bytearray(), job.settings.extension(job.shape)
     skipped: dict[int, str] = {}
     regions: dict[str, list[np.ndarray]] = {}
     for position, name in enumerate(job.names):
         try:
             sample = job.samples.read(position, name, max(job.shape[:2]), job.pixel_ranges)
         except UserError as error:
-            if not job.skip_damaged:
+            if not job.settings.skip_damaged:
                 raise UserError(f"{error} To pack without such images, add --skip-damaged.") from None
             skipped[position] = str(error)
             continue
         values = sample.values
         if values.ndim == 3:
-            if job.stop_at_colour and values.shape[2] > job.shape[2]:
-                return ColourFound(name)
-            values = fit_image(values, job.shape, job.fit)
+            if job.settings.channels == "auto" and values.shape[2] > job.shape[2]:
+                return name
+            values = fit_image(values, job.shape, job.settings.fit)
         for feature, region in sample.regions.items():
-            mask = fit_image(region[..., None] * np.uint8(255), (*job.shape[:2], 1), job.fit)
+            mask = fit_image(region[..., None] * np.uint8(255), (*job.shape[:2], 1), job.settings.fit)
             regions.setdefault(feature, []).append(mask[..., 0] > 127)
         labels = [None if np.isnan(value) else float(value) for value in job.labels[position]]
         key = f"{job.name}-{position - len(skipped):04d}"
-        _append(tar, key, job.extension, encode_image(values, job.extension))
+        _append(tar, key, extension, encode_image(values, extension))
         _append(tar, key, "json", json.dumps(dict(zip(job.label_names, labels, strict=True))).encode())
     tar += bytes(2 * tarfile.BLOCKSIZE + -(len(tar) + 2 * tarfile.BLOCKSIZE) % tarfile.RECORDSIZE)
 

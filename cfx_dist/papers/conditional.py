@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from cfx_dist.data.loader import Batch
 from cfx_dist.errors import UserError
-from cfx_dist.methods.base import Generator, Task, Tensors, TrainingData
+from cfx_dist.methods.base import Generator, Task, Tensors, TrainingData, squared_errors
 from cfx_dist.methods.targets import gather
 from cfx_dist.nets.pretrained import perceptual_loss
 from cfx_dist.papers.autoencoder import on_latents
@@ -113,12 +113,8 @@ class Conditional(Generator):
             "condition": self.condition(t0),
             "target": gather(value(t1), output),
             "achieved": gather(value(self.predict(self.network.decode(z, self.condition(t1)))), output),
-            "reconstruction_loss": _error(self.network.decode(z, self.condition(t0)), x),
+            "reconstruction_loss": squared_errors(self.network.decode(z, self.condition(t0)), x).mean(1),
         }
-
-
-def _error(first: Tensor, second: Tensor) -> Tensor:
-    return (first - second).square().flatten(1).mean(1)
 
 
 class PixelSpaceConditional(Conditional):
@@ -150,7 +146,7 @@ class PixelSpaceConditional(Conditional):
         found = super().metric_terms(x, output_draw, goal_draw)
         if isinstance(self.network, ResidualAutoencoder):
             moved = self.network.move(found["latent"], found["condition"])
-            found["latent_reconstruction_loss"] = _error(moved, found["latent"])
+            found["latent_reconstruction_loss"] = squared_errors(moved, found["latent"]).mean(1)
         return found
 
 
@@ -188,7 +184,7 @@ class LatentSpaceConditional(Conditional):
         found = super().metric_terms(self.latent(x), output_draw, goal_draw)
         return found | {
             "latent_reconstruction_loss": found["reconstruction_loss"],
-            "reconstruction_loss": _error(self.reconstruct(x), x),
+            "reconstruction_loss": squared_errors(self.reconstruct(x), x).mean(1),
         }
 
 

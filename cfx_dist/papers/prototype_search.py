@@ -31,7 +31,7 @@ from cfx_dist.gpu import torch_device
 from cfx_dist.inference.engine import ModelCard
 from cfx_dist.inference.onnx_export import export_generator
 from cfx_dist.inference.torch_engine import TorchEngine, engine_for
-from cfx_dist.methods.base import Generator, Task, TrainingData
+from cfx_dist.methods.base import Generator, Task, TrainingData, squared_errors
 from cfx_dist.methods.targets import gather
 from cfx_dist.ort import Device
 from cfx_dist.papers.autoencoder import open_autoencoder
@@ -141,9 +141,9 @@ class PrototypeSearch(Generator):
         z = self.autoencoder.encode(at)
         return (
             weight * F.relu(self._shortfall(at, aim))
-            + _squares(at - x)
-            + self.settings.reconstruction_weight * _squares(self.autoencoder.decode(z) - at)
-            + self.settings.prototype_weight * _squares(z.flatten(1) - aim.prototype)
+            + squared_errors(at, x).sum(1)
+            + self.settings.reconstruction_weight * squared_errors(self.autoencoder.decode(z), at).sum(1)
+            + self.settings.prototype_weight * squared_errors(z.flatten(1), aim.prototype).sum(1)
         )
 
     def _descend(self, x: Tensor, aim: SearchTarget, weight: Tensor) -> Iterator[Tensor]:
@@ -171,7 +171,7 @@ class PrototypeSearch(Generator):
             for iterate in self._descend(x, aim, weight):
                 # The best iterate lies on the boundary, so it is judged as it will be stored: in 8 bits.
                 tried = (iterate * 255).round() / 255
-                size = settings.sparsity_weight * (tried - x).abs().sum((1, 2, 3)) + _squares(tried - x)
+                size = settings.sparsity_weight * (tried - x).abs().sum((1, 2, 3)) + squared_errors(tried, x).sum(1)
                 rows = ((size < least) | ~succeeded).nonzero()[:, 0]
                 if len(rows):
                     rows = rows[self._shortfall(tried[rows], aim.rows(rows)) < 0]
@@ -188,13 +188,6 @@ class PrototypeSearch(Generator):
 
     def edit(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> Tensor:
         return self.search(x, self.aim(x, t0, t1, output, torch.zeros_like(output, dtype=torch.bool))).images - x
-
-    def reconstruct(self, x: Tensor) -> Tensor:
-        return self.autoencoder.decode(self.autoencoder.encode(x))
-
-
-def _squares(values: Tensor) -> Tensor:
-    return values.square().flatten(1).sum(1)
 
 
 @engine_for.register(PrototypeSearch)

@@ -49,10 +49,6 @@ class _SkippedError(Exception):
     """The part is not on this machine."""
 
 
-class _FailedError(Exception):
-    """The part ran, and its result is wrong."""
-
-
 def describe_device(env: DistEnv) -> str:
     return describe_gpu(env.device.index or 0) if env.on_gpu else f"the CPU, with {torch.get_num_threads()} threads"
 
@@ -90,7 +86,7 @@ def _outcome(name: str, trial: Callable[[], str]) -> CheckedPart:
 
 def _within(tolerance: float, error: float, detail: str) -> str:
     if not error <= tolerance:
-        raise _FailedError(detail)
+        raise RuntimeError(detail)
     return detail
 
 
@@ -139,14 +135,14 @@ def _gradient_error(env: DistEnv, precision: str, compiled: bool) -> float:
             torch.compiler.cudagraph_mark_step_begin()
             train_step.objective(train_step.losses, placed, 0)[0].backward()
         if isinstance(train_step.losses, Compiled) and train_step.losses.problem:
-            raise _FailedError(f"{train_step.losses.problem} Runs go on without it, which is slower.")
+            raise RuntimeError(f"{train_step.losses.problem} Runs go on without it, which is slower.")
         found = torch.cat([weight.grad.flatten().cpu() for weight in train_step.parameters if weight.grad is not None])
         train_step.update(placed, 0)
         if not all(weight.isfinite().all() for weight in train_step.parameters):
-            raise _FailedError("the weights are not finite after one update")
+            raise RuntimeError("the weights are not finite after one update")
         return found
 
-    expected = gradient(DistEnv.on_cpu(), 1, precision="fp32", compile=False)
+    expected = gradient(DistEnv(), 1, precision="fp32", compile=False)
     # A CUDA graph is recorded on the second call, and replayed on the third.
     found = gradient(env.local(), 3, precision=precision, compile=compiled)
     return ((found - expected).norm() / expected.norm()).item()
@@ -181,7 +177,7 @@ def _all_reduce(env: DistEnv) -> str:
         distributed.all_reduce(total)
         backend = distributed.get_backend()
         if not torch.allclose(total.cpu(), ramp * sum(range(env.world_size + 1))):
-            raise _FailedError(f"{backend} gave a wrong sum")
+            raise RuntimeError(f"{backend} gave a wrong sum")
     finally:
         if alone:
             distributed.destroy_process_group()
@@ -198,13 +194,13 @@ def _onnx_runtime(env: DistEnv) -> str:
 
     gpu = (env.device.index or 0) if env.on_gpu else None
     if gpu is not None and (problem := provider_problem(gpu)):
-        raise _FailedError(problem)
+        raise RuntimeError(problem)
     method, _, inputs = _small_method(torch.device("cpu"))
     autoencoder, x = method.get_submodule("autoencoder").eval(), inputs["x"].contiguous()
     with torch.no_grad():
         expected = autoencoder(x).flatten(1).numpy()
     if (model := export_network(Network(autoencoder.to(env.device), ""), x.to(env.device))) is None:
-        raise _FailedError("torch could not export an autoencoder")
+        raise RuntimeError("torch could not export an autoencoder")
     session = open_session(model.SerializeToString(), gpu, 8)
     (found,) = session.run(["scores"], {"images": x.numpy()})
     error = float(np.abs(found - expected).max())

@@ -18,7 +18,7 @@ from cfx_dist.evaluation.verdict import AdviceContext
 from cfx_dist.inference.torch_engine import engine_for, on_images
 from cfx_dist.methods.base import Generator
 from cfx_dist.methods.targets import sampling_weights
-from cfx_dist.papers.evaluation import paper_scores
+from cfx_dist.papers.extras import paper_scores
 from cfx_dist.runs.context import RunContext
 from cfx_dist.runs.stages import SURROGATES, distil, distillation_settings
 from cfx_dist.storage.location import Location
@@ -51,10 +51,10 @@ def train_surrogates(ctx: RunContext, folder: Location, seed: int) -> dict[str, 
     seed, outputs = ctx.settings.seed + seed, ctx.classifier.outputs
     surrogates = distil(ctx, folder / SURROGATES, distillation_settings(ctx, "twins", SURROGATE_NETWORKS, seed))
     images = choose_images(ctx.classifier, ctx.val, AGREEMENT_IMAGES)
-    log_odds = on_images(ctx.classifier, images, ctx.env.device)
+    log_odds = on_images(ctx.classifier, ctx.env.device, images)
 
     def lowest_agreement(surrogate: nn.Module) -> float:
-        rates, both = [], (log_odds, on_images(surrogate, images, ctx.env.device))
+        rates, both = [], (log_odds, on_images(surrogate, ctx.env.device, images))
         for output in outputs.scored:
             truth, guess = (outputs.predicted_class(each, output) for each in both)
             rates += [(guess[truth == index] == index).mean() for index in np.unique(truth)]

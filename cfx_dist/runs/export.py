@@ -5,8 +5,9 @@ from functools import cache, partial
 from typing import Any
 
 from cfx_dist.classifiers.factory import stated_preprocessing
+from cfx_dist.classifiers.formats import runs_code
 from cfx_dist.classifiers.outputs import Outputs
-from cfx_dist.classifiers.stored import CLASSIFIER_COPY, StoredClassifier, needs_copy
+from cfx_dist.classifiers.stored import CLASSIFIER_COPY, StoredClassifier
 from cfx_dist.config.commands import MovedInputs, Precision
 from cfx_dist.config.run import GeneratorSettings
 from cfx_dist.data.manifest import MANIFEST, Manifest, SampleFormat
@@ -27,7 +28,7 @@ def export_run(ctx: RunContext, generator: Generator, scores: Scores) -> None:
     """Write the file that `cfx explain` takes into the run's folder, and a copy of a classifier that is code."""
     settings, traced = ctx.generator_settings, cache(partial(trace_classifier, ctx))
     (ctx.out / settings.EXPORTED).write(exported(ctx, generator, scores, traced, "fp32"))
-    if needs_copy(settings.classifier) and traced() is not None:
+    if runs_code(settings.classifier.path) and traced() is not None:
         (ctx.out / CLASSIFIER_COPY).write(traced().SerializeToString())
 
 

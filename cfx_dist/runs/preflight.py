@@ -6,9 +6,9 @@ from dataclasses import asdict
 
 import torch
 
-from cfx_dist.classifiers.checks import check_classifier
 from cfx_dist.classifiers.formats import PythonModel, check_weights
 from cfx_dist.classifiers.import_path import absolute
+from cfx_dist.classifiers.sanity import check_classifier
 from cfx_dist.config.classifier import FROM_PYTHON
 from cfx_dist.config.recipes import FORMAT_1, filled_from, to_yaml
 from cfx_dist.config.run import GeneratorSettings, RunSettings, UnresolvedSettings
@@ -79,7 +79,7 @@ def check_inputs(
     trial = settings.replace(cache_gb=0, precision="fp32", loader=loader).resolve(train.info)
     if isinstance(trial, GeneratorSettings) and not classifier_checked:
         check_weights(trial.classifier, model)
-    ctx = RunContext.open(trial, DistEnv.on_cpu(), model)
+    ctx = RunContext.open(trial, DistEnv(), model)
     method = build_method(trial, ctx.task)
     if autoencoder:
         load_autoencoder(method.autoencoder, autoencoder)

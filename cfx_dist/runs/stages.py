@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from cfx_dist import console
-from cfx_dist.classifiers.checks import check_predictions
+from cfx_dist.classifiers.sanity import check_predictions
 from cfx_dist.config.methods import DistillationSettings
 from cfx_dist.config.registry import settings_class
 from cfx_dist.config.run import RunSettings

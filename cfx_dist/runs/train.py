@@ -8,7 +8,7 @@ from cfx_dist.config.run import RunSettings, UnresolvedSettings
 from cfx_dist.evaluation.scores import SCORES_VERSION, Scores
 from cfx_dist.methods.autoencoder import load_autoencoder
 from cfx_dist.methods.base import Generator, Method, build_method
-from cfx_dist.papers.evaluation import ReportWithPapers
+from cfx_dist.papers.extras import ReportWithPapers
 from cfx_dist.runs.context import RunContext
 from cfx_dist.runs.directory import REPORT, RunDir
 from cfx_dist.runs.estimate import estimate

@@ -12,10 +12,12 @@ from cfx_dist import compat
 from cfx_dist.errors import UserError
 from cfx_dist.gpu import ON_CPUS, torch_device
 
+CPU = torch.device("cpu")
+
 
 @dataclass(frozen=True)
 class DistEnv:
-    device: torch.device
+    device: torch.device = CPU
     rank: int = 0
     world_size: int = 1
 
@@ -23,10 +25,6 @@ class DistEnv:
     def single(gpus: float | None = None) -> "DistEnv":
         """One process, with as many `gpus` as were asked for or, if none were, with a GPU if it has one that works."""
         return DistEnv(torch_device(None if gpus is None else gpus > 0, ON_CPUS))
-
-    @staticmethod
-    def on_cpu() -> "DistEnv":
-        return DistEnv(torch.device("cpu"))
 
     @property
     def is_main(self) -> bool:

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.packing.catalog import Arrays, Catalog, make_rows
+from cfx_dist.packing.catalog import Catalog, make_rows
+from cfx_dist.packing.samples import Arrays
 from cfx_dist.packing.sources.phantom import Phantoms
 
 TAG_AGREEMENT = {"phantom": None, "phantom-tagged": 0.9, "phantom-independent": 0.5}

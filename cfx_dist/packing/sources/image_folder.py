@@ -9,7 +9,8 @@ import pandas as pd
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.discovery import find_images
 from cfx_dist.errors import UserError
-from cfx_dist.packing.catalog import Catalog, Files, make_rows, stamp
+from cfx_dist.packing.catalog import Catalog, make_rows, stamp
+from cfx_dist.packing.samples import Files
 from cfx_dist.packing.splitting import SPLIT_NAMES
 from cfx_dist.storage.location import Location
 

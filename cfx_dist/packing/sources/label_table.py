@@ -9,13 +9,13 @@ import pandas as pd
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.discovery import find_images, image_files
 from cfx_dist.errors import UserError
-from cfx_dist.packing.catalog import MISSING, Catalog, Files, make_rows, stamp
+from cfx_dist.packing.catalog import MISSING, Catalog, make_rows, stamp
 from cfx_dist.packing.columns import find_column, is_identifying, need_column
-from cfx_dist.packing.patients import patient_column
+from cfx_dist.packing.samples import Files
 from cfx_dist.packing.sources.chest_xray import Layout, mimic_labels, recognise
 from cfx_dist.packing.sources.csv_reader import LINES_SEARCHED, TABLE_SUFFIXES, read_cells, read_header
 from cfx_dist.packing.sources.image_folder import read_paths, shared_folders
-from cfx_dist.packing.splitting import SPLIT_NAMES, split_named_in
+from cfx_dist.packing.splitting import SPLIT_NAMES, patient_column, split_named_in
 from cfx_dist.storage.location import Location
 
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "data split", "dataset", "fold")

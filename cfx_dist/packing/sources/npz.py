@@ -11,9 +11,9 @@ from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.intensity import RawImage, choose_ranges
 from cfx_dist.data.manifest import PixelRanges
 from cfx_dist.errors import UserError
-from cfx_dist.packing.catalog import Arrays, Catalog, make_rows
+from cfx_dist.packing.catalog import Catalog, make_rows
 from cfx_dist.packing.columns import names_patients
-from cfx_dist.packing.scan import content_hash
+from cfx_dist.packing.samples import Arrays, content_hash
 from cfx_dist.packing.splitting import SPLIT_NAMES
 from cfx_dist.storage.location import Location
 

@@ -5,20 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from cfx_dist.packing.catalog import Sample
+from cfx_dist.packing.samples import Sample
 
 FAINTEST = 0.02  # a feature's region is where it is at least this opaque
 
 
-@dataclass(frozen=True)
-class Phantom:
-    image: np.ndarray  # uint8 [H, W, 1]
-    effusion_region: np.ndarray  # bool [H, W]: where the fluid is, or would be
-    tag_region: np.ndarray  # bool [H, W]: where the tag is, or would be
+def draw(rng: np.random.Generator, size: int, *, effusion: bool, tag: bool) -> Sample:
+    """One patient. The same `rng` state gives the same patient with or without each feature, at any size.
 
-
-def draw(rng: np.random.Generator, size: int, *, effusion: bool, tag: bool) -> Phantom:
-    """One patient. The same `rng` state gives the same patient with or without each feature, at any size."""
+    The regions are where each feature is, or would be.
+    """
     vary = rng.uniform
     pixel = 2 / size
     axis = (np.arange(size, dtype=np.float32) + 0.5) * pixel - 1
@@ -90,7 +86,8 @@ def draw(rng: np.random.Generator, size: int, *, effusion: bool, tag: bool) -> P
     marker = inside(0.1 - across, 0) * inside(0.07 - down, 0)
     marker = marker * (marker >= FAINTEST)
     image = image + (0.97 - image) * marker * tag + 0.004 * rng.standard_normal((size, size), np.float32)
-    return Phantom((image.clip(0, 1) * 255).round().astype(np.uint8)[..., None], fluid > 0, marker > 0)
+    pixels = (image.clip(0, 1) * 255).round().astype(np.uint8)[..., None]
+    return Sample(pixels, {"effusion": fluid > 0, "tag": marker > 0})
 
 
 @dataclass(frozen=True)
@@ -107,5 +104,4 @@ class Phantoms:
 
     def read(self, position: int, name: str, size: int, ranges: object = None) -> Sample:
         rng = np.random.default_rng([self.seed, self.numbers[position]])
-        drawn = draw(rng, size, effusion=bool(self.effusion[position]), tag=bool(self.tag[position]))
-        return Sample(drawn.image, {"effusion": drawn.effusion_region, "tag": drawn.tag_region})
+        return draw(rng, size, effusion=bool(self.effusion[position]), tag=bool(self.tag[position]))

@@ -14,7 +14,8 @@ from cfx_dist.config.pack import PackSettings
 from cfx_dist.console import progress
 from cfx_dist.data.images import SUFFIXES
 from cfx_dist.errors import UserError
-from cfx_dist.packing.catalog import Catalog, Encoded, make_rows, stamp
+from cfx_dist.packing.catalog import Catalog, make_rows, stamp
+from cfx_dist.packing.samples import Encoded
 from cfx_dist.packing.sources.csv_reader import TABLE_SUFFIXES
 from cfx_dist.packing.sources.image_folder import read_paths
 from cfx_dist.packing.sources.label_table import find_split_column, label_candidates, with_folder_label

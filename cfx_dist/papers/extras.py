@@ -25,6 +25,7 @@ from cfx_dist.inference.engine import apply_edit
 from cfx_dist.inference.strength_search import Result
 from cfx_dist.inference.torch_engine import TorchEngine
 from cfx_dist.inference.visualize import difference_map, image_grid
+from cfx_dist.methods.base import squared_errors
 from cfx_dist.papers.conditional import Conditional
 
 MOST_SHOWN = 1000
@@ -72,7 +73,7 @@ def actionability(images: np.ndarray, counterfactuals: np.ndarray) -> np.ndarray
 
 def realism(autoencoder: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """The squared L2 norm of an autoencoder's error on each of the float images `x`. Lower is more realistic."""
-    return (autoencoder(x) - x).square().flatten(1).sum(1)
+    return squared_errors(autoencoder(x), x).sum(1)
 
 
 def slides_values(
