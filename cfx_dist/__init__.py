@@ -10,6 +10,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 _HOMES = {
     "Explainer": "cfx_dist.inference.api",
     "UserError": "cfx_dist.errors",
+    "audit": "cfx_dist.commands.audit",
     "check": "cfx_dist.commands.check",
     "pack": "cfx_dist.commands.pack",
     "train": "cfx_dist.commands.train",

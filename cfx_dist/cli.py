@@ -62,6 +62,18 @@ def check(*settings: Overrides) -> None:
     check(**parse_overrides(settings))
 
 
+@app.command(sort_key=1.7)
+def audit(*settings: Overrides) -> None:
+    """Test what a classifier relies on: marks, the border, tone, sharpness and a region. Needs no labels or gradients.
+
+    It takes data=, classifier= with its classifier.… keys, and out=. Optional are region=, images=, seed=,
+    report_images= and gpus_per_worker=.
+    """
+    from cfx_dist.commands.audit import audit
+
+    audit(**parse_overrides(settings))
+
+
 @app.command(sort_key=2)
 def train(recipe: str, /, *settings: Overrides) -> None:
     """Train on Ray Train, then score and export. The same command again resumes.

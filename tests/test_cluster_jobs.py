@@ -54,6 +54,9 @@ def test_jobs_pack_train_on_two_nodes_and_explain_with_everything_on_s3(cluster,
     images = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 1), np.uint8)
     assert Explainer(bucket / "run").explain(images).counterfactuals.shape == images.shape
 
+    job("audit", *settings(**places | {"out": "s3://jobs/audit"}, region="effusion"))
+    assert "outside-region" in (bucket / "audit/report.html").read().decode()
+
     job("explain", "s3://jobs/run/model.onnx", "s3://jobs/shards", "--out", "s3://jobs/explained")
     rows = list(csv.DictReader(io.StringIO((bucket / "explained/results.csv").read().decode())))
     assert len({row["image"] for row in rows}) == len(rows) == here.count("test")

@@ -27,13 +27,18 @@ UNSCALED: dict[str, Any] = {"pixel_range": [0, 1], "mean": [0], "std": [1]}
 
 
 @torch.no_grad()
-def load_classifier(settings: ClassifierSettings, train: Loader, model: PythonModel | None = None) -> Classifier:
-    """What its outputs mean is inferred from its scores for real images, and from their labels."""
+def load_classifier(
+    settings: ClassifierSettings, train: Loader, model: PythonModel | None = None, gradients: bool = True
+) -> Classifier:
+    """What its outputs mean is inferred from its scores for real images, and from their labels.
+
+    Without `gradients`, an ONNX model is not converted to torch.
+    """
     manifest = train.split.manifest
     # The first images, and after them enough of a rare finding to show which way the classifier's output points.
     finding = [label.name == manifest.finding and label.kind == "binary" for label in manifest.labels]
     sample = train.take(rows_of_each_class(train.split.labels[:, finding], OF_EACH_CLASS, SAMPLE))
-    network, preprocess = _open(settings, sample.images, model)
+    network, preprocess = _open(settings, sample.images, model, gradients)
     scores = torch.cat([network(preprocess(part).contiguous()).float() for part in to_float(sample.images).split(32)])
     outputs = _outputs(settings, network, manifest, scores, sample.labels)
     return Classifier(network, preprocess, outputs, _readout(settings, outputs).to(train.device))
@@ -51,12 +56,14 @@ def _readout(settings: ClassifierSettings, outputs: Outputs) -> Readout:
 
 
 @torch.no_grad()
-def _open(settings: ClassifierSettings, images: Tensor, model: PythonModel | None) -> tuple[Network, nn.Module]:
+def _open(
+    settings: ClassifierSettings, images: Tensor, model: PythonModel | None, gradients: bool = True
+) -> tuple[Network, nn.Module]:
     network = replace(open_network(settings, images.shape[1:], images.device, model), key=settings.key)
     for module in network.module.modules():
         module.training = False  # a loaded torch.export program refuses `.eval()`
     preprocess = _preprocessing(settings, network, to_float(images[:3]))
-    if network.onnx is not None:
+    if network.onnx is not None and gradients:
         convert_for_gradients(network, preprocess(to_float(images[:8])).contiguous())
     for parameter in network.module.parameters():
         parameter.requires_grad_(False)

@@ -34,7 +34,9 @@ _OTHER_TASK = "If it was trained for another task than these labels, set classif
 
 
 @torch.no_grad()
-def check_classifier(classifier: Classifier, settings: ClassifierSettings, train: Loader) -> None:
+def check_classifier(
+    classifier: Classifier, settings: ClassifierSettings, train: Loader, gradients: bool = True
+) -> None:
     """Says how the classifier is read, and stops if real images or their labels show that this is wrong."""
     outputs, split = classifier.outputs, train.split
     preprocessing = resolved_preprocessing(settings, classifier, split.shape)
@@ -44,7 +46,7 @@ def check_classifier(classifier: Classifier, settings: ClassifierSettings, train
     batch, truths = train.take(rows), truths[rows]
     scores = torch.cat([classifier.scores(to_float(part)).float() for part in batch.images.split(BATCH)])
     log_odds = classifier.readout(scores)
-    _check_function(classifier, to_float(batch.images[:16]), log_odds[:16])
+    _check_function(classifier, to_float(batch.images[:16]), log_odds[:16], gradients)
     yes_or_no = batch.labels[:, [label.kind == "binary" for label in split.manifest.labels]]
     _check_kind(classifier, settings, scores.cpu().numpy(), yes_or_no.cpu().numpy(), truths)
 
@@ -156,13 +158,13 @@ def _missing_class(outputs: Outputs, log_odds: Tensor) -> tuple[int, str] | None
     return None
 
 
-def _check_function(classifier: Classifier, x: Tensor, log_odds: Tensor) -> None:
+def _check_function(classifier: Classifier, x: Tensor, log_odds: Tensor, gradients: bool) -> None:
     if not torch.allclose(classifier(x[:3]), log_odds[:3], atol=0.02, rtol=0.02, equal_nan=True):
         raise UserError(
             "The classifier answers differently for the same image in another batch, so it was probably saved in "
             "training mode, with dropout or batch statistics on. Call `model.eval()` and export it again."
         )
-    if not classifier.network.differentiable:
+    if not gradients or not classifier.network.differentiable:
         return
     if problem := gradient_problem(
         lambda images: classifier(images)[:, classifier.outputs.explained].square().sum(1), x

@@ -1,18 +1,17 @@
 """`cfx evaluate` and `cfx export`: on a worker when there is a cluster, and otherwise in this process."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from cfx_dist import console
 from cfx_dist.classifiers.import_path import absolute
+from cfx_dist.commands.train import here_or_on_a_worker
 from cfx_dist.config.commands import EvaluateSettings, ExportSettings
 from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.data.dataset import Split
 from cfx_dist.data.loader import Loader
-from cfx_dist.distributed import cluster
 from cfx_dist.distributed.storage_checks import require_persistent
 from cfx_dist.errors import UserError, suggest
 from cfx_dist.evaluation.baselines import BASELINES, Baseline
@@ -31,9 +30,6 @@ from cfx_dist.storage.output_folders import COMPARISON, RUN_RECORD, locked
 from cfx_dist.training.dist import DistEnv
 from cfx_dist.training.tracking import read_history
 
-Value = TypeVar("Value")
-
-RETRIES = 3
 REAL_IMAGES = 512
 PROTOTYPES = "prototypes"
 
@@ -51,7 +47,7 @@ def evaluate(runs: Sequence[str], out: str | None, options: EvaluateSettings) ->
         earlier = (folder / COMPARISON).exists() and not (folder / RUN_RECORD.file).exists()
         if not earlier and not all(map(is_stray, folder.files())):
             raise UserError(f"{folder} holds files other than an earlier evaluation. Choose another --out.")
-        table = _on_a_worker(partial(compare, places, folder, options), places[0], folder)
+        table = here_or_on_a_worker(partial(compare, places, folder, options), folder, {"RUN": places[0]})
     console.say(describe(next(iter(table.values()))))
     if len(table) > 1:
         console.say(comparison_table(table))
@@ -62,17 +58,8 @@ def export(run: str, out: str, options: ExportSettings) -> None:
     place, file = Location.of(run), require_persistent(out)
     if file.exists():
         raise UserError(f"{file} exists already. Choose another name, or delete it first.")
-    _on_a_worker(partial(_export, place, file, options.with_paths(absolute)), place, file.parent)
+    here_or_on_a_worker(partial(_export, place, file, options.with_paths(absolute)), file.parent, {"RUN": place})
     console.say(f"Wrote {file}")
-
-
-def _on_a_worker(work: Callable[[DistEnv], Value], run: Location, out: Location) -> Value:
-    if not cluster.available():
-        return work(DistEnv.single())
-    with cluster.connected():
-        from cfx_dist.distributed.ray_train import on_one_worker
-
-        return on_one_worker(work, out, {"RUN": run}, RETRIES)
 
 
 def _export(run: Location, out: Location, options: ExportSettings, env: DistEnv) -> None:

@@ -19,5 +19,5 @@ def pack(source: str | os.PathLike[str], out: str | os.PathLike[str], **options:
         return pipeline.pack(source, out, settings)
     folder = require_persistent(out)
     with cluster.connected():
-        check_storage(folder, {"SOURCE": source, "--images": settings.images})
+        check_storage(folder, {"SOURCE": source, "--images": settings.images, "--masks": settings.masks})
         return pipeline.pack(source, out, settings, partial(map_on_tasks, folder))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from cfx_dist import console
 from cfx_dist.config.classifier import FROM_PYTHON
@@ -21,6 +21,11 @@ from cfx_dist.storage.output_folders import locked
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from cfx_dist.training.dist import DistEnv
+
+Value = TypeVar("Value")
+RETRIES = 3
 
 ClassifierSource: TypeAlias = "str | os.PathLike[str] | nn.Module | Callable[..., Any] | None"
 
@@ -80,3 +85,18 @@ def _on_workers(settings: RunSettings, model: Any, spec: WorkerSpec) -> dict[str
         console.say("Training is done. One worker scores and exports, and the other GPUs are free.")
         work, spec = partial(work, estimating=False), replace(spec, workers=1)
     return on_workers(work, spec, out, settings.max_failures)
+
+
+def here_or_on_a_worker(
+    work: Callable[["DistEnv"], Value], out: Location, inputs: dict[str, Any], gpus: float | None = None
+) -> Value:
+    """Ray is used only if there is a cluster."""
+    if not cluster.available():
+        from cfx_dist.training.dist import DistEnv, fork_rng
+
+        with fork_rng((env := DistEnv.single(gpus)).device):
+            return work(env)
+    with cluster.connected():
+        from cfx_dist.distributed.ray_train import on_one_worker
+
+        return on_one_worker(work, out, inputs, RETRIES, gpus)

@@ -1,10 +1,12 @@
-"""The options of `cfx evaluate`, `cfx explain` and `cfx export`."""
+"""The options of `cfx audit`, `cfx evaluate`, `cfx explain` and `cfx export`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from cfx_dist.config.base import BlackAndWhite, Settings, Words
+from cfx_dist.config.classifier import ClassifierSettings
+from cfx_dist.config.run import PathText
 
 SplitName = Literal["train", "val", "test"]
 Precision = Literal["fp32", "fp16"]
@@ -68,3 +70,22 @@ class ExplainSettings(Settings):
     """For a `prototype-search` run: the most time for one batch of images. Default: the run's own."""
     workers: PositiveInt | None = None
     """Ray Data actors. Default: none outside a cluster, and on one, an actor for each GPU or each CPU."""
+
+
+class AuditSettings(Settings):
+    data: PathText
+    """The folder or URI that `cfx pack` wrote."""
+    classifier: ClassifierSettings
+    """The model to audit. `classifier=…` is short for `classifier.path=…`."""
+    out: PathText
+    """The audit's folder or URI."""
+    region: PathText | None = None
+    """Where the evidence ought to lie: an image that is white there, or `mask` for the masks of `cfx pack --masks`."""
+    images: Annotated[int, Field(ge=20)] | None = None
+    """Held-out images in each test. Default: 200, or 100 with more than four classes."""
+    seed: NonNegativeInt = 0
+    """Decides which images are paired."""
+    report_images: bool = True
+    """With `false`, the report holds no picture made from the data."""
+    gpus_per_worker: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Default: 1 if there is a GPU that works, otherwise 0."""

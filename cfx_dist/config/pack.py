@@ -47,6 +47,8 @@ class PackSettings(Settings):
     """How many images of built-in data to make. Default: 3,000 phantoms, or all the digits."""
     images: str | None = None
     """The folder that holds a table's images. Default: the table's own folder."""
+    masks: str | None = None
+    """A folder of masks for `cfx audit region=mask`, each named as its image and black outside the region."""
     path_column: str | None = None
     """The table's column of image paths. Default: found by its name or its content."""
     patient_column: str | None = None

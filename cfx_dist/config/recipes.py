@@ -66,7 +66,7 @@ class _TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Mappings as one, each overriding those before it, with the classifier's settings nested."""
     nested: dict[str, Any] = {}
     for key, given in (item for layer in layers for item in flatten(layer).items()):
@@ -82,7 +82,7 @@ def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def build_settings(*layers: Mapping[str, Any]) -> UnresolvedSettings:
-    values = _merged(*layers)
+    values = merged(*layers)
     return unresolved_class(settings_class(values.get("method"))).parse(values)
 
 
@@ -94,7 +94,7 @@ def filled_from(stored: Mapping[str, Any], settings: UnresolvedSettings, keys: l
 
 def restore_settings(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> RunSettings:
     """Resolved settings that were stored, by this release or an earlier one."""
-    return settings_class(stored.get("method")).parse(_merged(added_since(stored), stored, overrides))
+    return settings_class(stored.get("method")).parse(merged(added_since(stored), stored, overrides))
 
 
 def added_since(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from pyarrow import ArrowException, BufferReader, Table, parquet
 
 from cfx_dist.config.run import DataInfo
 from cfx_dist.data.manifest import REPACK, Manifest
-from cfx_dist.errors import DamagedFileError, UserError
+from cfx_dist.errors import DamagedFileError, UserError, suggest
 from cfx_dist.parallel import prefetch_map
 from cfx_dist.storage import disk
 from cfx_dist.storage.checksums import sha256
@@ -73,6 +74,24 @@ class Split:
                 if len(table) == len(self):
                     return table
         raise DamagedFileError(file, REPACK)
+
+    def regions(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """bool [rows, H, W]: the masks that were packed under `name`. The file is read up to the last row."""
+        file, sides = self.folder / f"{self.name}.regions.npz", self.shape[:2]
+        if file.name not in self.manifest.files and not file.exists():
+            raise UserError(
+                f"region={name} is no file, and {self.folder} has no masks. Pack it with --masks, or check the path."
+            )
+        content = file.read() if file.exists() else b""
+        if self.manifest.files.get(file.name) not in (None, sha256(content)):
+            raise DamagedFileError(file, REPACK)
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            if name not in (names := [member.removesuffix(".npy") for member in archive.namelist()]):
+                raise UserError(f"region={name} is neither a file nor a packed mask. {suggest(name, names)}")
+            with archive.open(f"{name}.npy") as member:
+                np.lib.format.read_magic(member), np.lib.format.read_array_header_1_0(member)
+                first = member.read((rows.max(initial=-1) + 1) * sides[0] * sides[1])
+        return np.frombuffer(first, bool).reshape(-1, *sides)[rows]
 
     def shard_of(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, rows, side="right") - 1

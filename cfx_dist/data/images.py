@@ -228,3 +228,13 @@ def encode_image(pixels: np.ndarray, extension: str) -> bytes:
     else:
         _picture(pixels).save(stream, "PNG", compress_level=3)
     return stream.getvalue()
+
+
+def read_mask(data: bytes, name: str) -> np.ndarray:
+    """bool [H, W]: what is not black, whether it is saved as 1 or as 255, and less what a lossy codec added."""
+    values = read_image(data, name, None).max(2)
+    return values > (values.max() // 2 if data.startswith(b"\xff\xd8") else 0)
+
+
+def fit_mask(mask: np.ndarray, shape: Sequence[int], fit: Fit) -> np.ndarray:
+    return fit_image(mask[..., None] * np.uint8(255), (*shape[:2], 1), fit)[..., 0] > 127

@@ -250,7 +250,9 @@ def on_workers(work: Callable[["DistEnv"], Value], spec: WorkerSpec, out: Locati
     return pickle.loads(result.return_value)
 
 
-def on_one_worker(work: Callable[["DistEnv"], Value], out: Location, inputs: dict[str, Any], retries: int) -> Value:
-    """For a command that has no settings for its workers. It gets a GPU if there is one that works."""
+def on_one_worker(
+    work: Callable[["DistEnv"], Value], out: Location, inputs: dict[str, Any], retries: int, gpus: float | None = None
+) -> Value:
+    """For a command that has no settings for its workers. By default it gets a GPU if there is one that works."""
     check_storage(out, inputs)
-    return on_workers(work, plan(1, None, working_gpus(None), cluster_capacity()), out, retries)
+    return on_workers(work, plan(1, None, working_gpus(gpus), cluster_capacity()), out, retries)

@@ -1,17 +1,15 @@
 """`report.html`: one file that works offline. It names images by number, and holds no path."""
 
-import base64
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cfx_dist.classifiers.outputs import take
 from cfx_dist.config.base import flatten
 from cfx_dist.config.run import GeneratorSettings, RunSettings
-from cfx_dist.data.images import encode_image
 from cfx_dist.evaluation import figures
+from cfx_dist.evaluation.html import data_uri, picture_uri, render_page
 from cfx_dist.evaluation.results import EvalResults
 from cfx_dist.evaluation.scores import Scores
 from cfx_dist.evaluation.text import COMPARED, METRIC_TABLE, VERDICT_SUBJECT
@@ -34,11 +32,10 @@ class Report:
 
     def render(self, table: Mapping[str, Scores], history: Sequence[Mapping[str, float]], **more: Any) -> str:
         """`table` holds each method's scores, with the one that was added first. `more` is for the template."""
-        loader = PackageLoader("cfx_dist.evaluation")
-        template = Environment(loader=loader, autoescape=True, undefined=StrictUndefined).get_template("report.html")
         values = flatten(self.settings.without_paths()).items()
-        return template.render(
-            more,
+        return render_page(
+            "report.html",
+            **more,
             scores=next(iter(table.values())),
             sections=self.sections,
             measures=METRIC_TABLE,
@@ -49,14 +46,6 @@ class Report:
             settings={key: value for key, value in values if value is not None and key not in RunSettings.OPERATIONAL},
             student=self.student,
         )
-
-
-def data_uri(png: bytes) -> str:
-    return "data:image/png;base64," + base64.b64encode(png).decode()
-
-
-def _picture(image: np.ndarray) -> str:
-    return data_uri(encode_image(image, "png"))
 
 
 def _section(scores: Scores, results: EvalResults, with_images: bool) -> dict[str, Any]:
@@ -106,9 +95,9 @@ def _example(results: EvalResults, row: int, full: float) -> dict[str, str]:
         "outcome": outcome,
         "before": _value(results, result.before[row, result.output[row]]),
         "after": _value(results, result.after[row, result.output[row]]),
-        "image": _picture(results.images[row]),
-        "counterfactual": _picture(result.counterfactuals[row]),
-        "difference": _picture(difference_map(result.edits[row], full)),
+        "image": picture_uri(results.images[row]),
+        "counterfactual": picture_uri(result.counterfactuals[row]),
+        "difference": picture_uri(difference_map(result.edits[row], full)),
     }
 
 
@@ -119,8 +108,8 @@ def _slider(results: EvalResults, row: int, full: float) -> dict[str, Any]:
         {
             "asked": _value(results, asked[stop]),
             "answer": _value(results, achieved[stop]) + ("" if result.reached[stop] else " (not reached)"),
-            "counterfactual": _picture(result.counterfactuals[stop]),
-            "difference": _picture(difference_map(result.edits[stop], full)),
+            "counterfactual": picture_uri(result.counterfactuals[stop]),
+            "difference": picture_uri(difference_map(result.edits[stop], full)),
         }
         for stop in range(len(STOPS))
     ]
@@ -135,5 +124,5 @@ def _mean(results: EvalResults, source: int) -> dict[str, str]:
     colours = difference_map(edit, max(float(np.abs(edit).max()), 1e-6))
     return {
         "title": f"{results.class_names[source]} → {results.target_name(source)}",
-        "picture": _picture((colours * (0.55 + 0.45 * backdrop / 255)).astype(np.uint8)),
+        "picture": picture_uri((colours * (0.55 + 0.45 * backdrop / 255)).astype(np.uint8)),
     }

@@ -16,6 +16,7 @@ from cfx_dist.errors import UserError
 from cfx_dist.packing import resume
 from cfx_dist.packing.catalog import Catalog
 from cfx_dist.packing.labels import PREFIX, label_columns
+from cfx_dist.packing.samples import MASK
 from cfx_dist.packing.selection import count_table, select_samples
 from cfx_dist.packing.sources.detect import read_source
 from cfx_dist.packing.writer import (
@@ -167,6 +168,7 @@ def _write_shards(
             digest=digests[name],
             samples=catalog.samples.take(plan[name].index.to_numpy()),
             names=plan[name]["name"].tolist(),
+            masks=plan[name][MASK].tolist() if settings.masks else [],
             label_names=[column.removeprefix(PREFIX) for column in columns],
             labels=plan[name][columns].to_numpy(np.float32),
             shape=shape,
@@ -192,7 +194,7 @@ def _write_shards(
 
 
 def _write_tables(plan: dict[str, pd.DataFrame], records: dict[str, ShardRecord], out: Location) -> pd.DataFrame:
-    """Write each split's names and labels, and any true regions. Returns the rows that were packed."""
+    """Write each split's names and labels, and any masks. Returns the rows that were packed."""
     reasons = [reason for name in plan for reason in records[name].skipped.values()]
     if reasons:
         (out / "skipped.txt").write("".join(f"{reason}\n" for reason in reasons))

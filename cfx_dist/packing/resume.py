@@ -16,7 +16,7 @@ from cfx_dist.storage.location import Location
 from cfx_dist.storage.output_folders import PACK_RECORD, differences
 
 SHARD_FILE = re.compile(r"((?:train|val|test)-\d{5,})\.(?:tar|idx)")
-FREE_TO_CHANGE = {"dry_run", "skip_damaged", "images"}
+FREE_TO_CHANGE = {"dry_run", "skip_damaged", "images", "masks"}
 
 
 def claim(out: Location, settings: PackSettings, source: str, data: Callable[[int], str]) -> int:

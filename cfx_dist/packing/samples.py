@@ -7,13 +7,14 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from cfx_dist.data.images import measure_image, read_image, without_false_colour
+from cfx_dist.data.images import fit_mask, measure_image, read_image, read_mask, without_false_colour
 from cfx_dist.data.intensity import PixelStats
 from cfx_dist.data.manifest import PixelRanges
 from cfx_dist.errors import UserError
 from cfx_dist.storage.location import Location
 
 MEASURED_IN_A_JOB = 8
+MASK = "mask"  # the name under which a user's masks are packed
 
 
 @dataclass(frozen=True)
@@ -81,3 +82,10 @@ def scan(job: tuple[int, Encoded, list[str]]) -> tuple[int, np.ndarray, list[Pix
         if len(measured) < MEASURED_IN_A_JOB and (stats := measure_image(content, name)):
             measured.append(stats)
     return start, np.array(hashes, np.uint64), measured
+
+
+def mask_for(image: np.ndarray, folder: str, name: str) -> np.ndarray:
+    """bool [H, W], stretched over `image`. Without a name it is empty."""
+    if not name:
+        return np.zeros(image.shape[:2], bool)
+    return fit_mask(read_mask((Location.of(folder) / name).read(), name), image.shape, "stretch")

@@ -1,6 +1,5 @@
 """Which samples are packed, with which labels and in which split, and the counts that `cfx pack` prints of them."""
 
-import math
 import operator
 import re
 
@@ -8,18 +7,19 @@ import numpy as np
 import pandas as pd
 
 from cfx_dist.config.pack import PackSettings
-from cfx_dist.console import progress
-from cfx_dist.data.intensity import PixelStats, choose_ranges, describe_ranges
+from cfx_dist.data.intensity import choose_ranges, describe_ranges
 from cfx_dist.data.manifest import SPLITS, Label, canonical_name
 from cfx_dist.errors import UserError, suggest
 from cfx_dist.packing.catalog import MISSING, Catalog
 from cfx_dist.packing.columns import need_column
 from cfx_dist.packing.labels import PREFIX, YES_NO, add_labels, label_columns, tidy, to_number
+from cfx_dist.packing.masks import attach_masks
 from cfx_dist.packing.multilabel import spread_lists
-from cfx_dist.packing.samples import MEASURED_IN_A_JOB, Encoded, scan
+from cfx_dist.packing.samples import Encoded
+from cfx_dist.packing.scanning import scan_files
 from cfx_dist.packing.splitting import SPLIT_NAMES, assign_splits, find_patients
-from cfx_dist.packing.writer import LARGEST_SHARD, SHARDS_WANTED
 from cfx_dist.parallel import Mapper
+from cfx_dist.storage.location import Location
 
 COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 FEW_PICTURES = 10
@@ -49,6 +49,8 @@ def select_samples(catalog: Catalog, settings: PackSettings, mapper: Mapper) -> 
     catalog.notes += describe_ranges(catalog.pixel_ranges)
     if "content" in catalog.rows and len(catalog.shape or ()) != 1:  # Equal vectors may well be different samples.
         drop_copies(catalog)
+    if settings.masks:
+        attach_masks(catalog, Location.of(settings.masks), mapper)
     strata = np.zeros(len(catalog.rows), int)
     if any(label.name == catalog.finding and label.kind != "value" for label in catalog.labels):
         strata = catalog.rows[f"{PREFIX}{catalog.finding}"].fillna(-1).to_numpy(int) + 1
@@ -57,16 +59,8 @@ def select_samples(catalog: Catalog, settings: PackSettings, mapper: Mapper) -> 
 
 def _scan_files(catalog: Catalog, samples: Encoded, settings: PackSettings, mapper: Mapper) -> None:
     """Give `catalog` each file's content hash, and the pixel ranges."""
-    rows, hashes, done = catalog.rows, np.zeros(len(catalog.rows), np.uint64), 0
-    measured: list[PixelStats] = []
-    size = min(max(math.ceil(len(rows) / SHARDS_WANTED), MEASURED_IN_A_JOB), LARGEST_SHARD)
-    parts = ((start, rows.iloc[start : start + size]) for start in range(0, len(rows), size))
-    jobs = ((start, samples.take(part.index.to_numpy()), part["name"].tolist()) for start, part in parts)
-    for start, found, stats in mapper(scan, jobs):
-        hashes[start : start + size] = found
-        measured, done = measured + stats, done + len(found)
-        progress("Reading the files", done, len(rows))
-    catalog.rows = rows.assign(content=hashes)
+    hashes, measured = scan_files(samples, catalog.rows["name"], mapper, "Reading the files")
+    catalog.rows = catalog.rows.assign(content=hashes)
     catalog.pixel_ranges = choose_ranges(measured, settings.pixel_range or ())
 
 

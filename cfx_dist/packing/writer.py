@@ -11,10 +11,10 @@ from pydantic import BaseModel
 
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.dataset import index_file, index_lines
-from cfx_dist.data.images import encode_image, fit_image
+from cfx_dist.data.images import encode_image, fit_image, fit_mask
 from cfx_dist.data.manifest import PixelRanges, Shard
 from cfx_dist.errors import UserError
-from cfx_dist.packing.samples import Samples
+from cfx_dist.packing.samples import MASK, Samples, mask_for
 from cfx_dist.storage.checksums import sha256, write_record
 from cfx_dist.storage.location import Location
 
@@ -31,6 +31,7 @@ class ShardJob:
     digest: str  # of what goes into the shard
     samples: Samples
     names: list[str]
+    masks: list[str]  # empty without `settings.masks`
     label_names: list[str]
     labels: np.ndarray  # float32 [N, len(label_names)]
     shape: tuple[int, ...]
@@ -56,6 +57,8 @@ def write_shard(job: ShardJob) -> ShardRecord | str:
     for position, name in enumerate(job.names):
         try:
             sample = job.samples.read(position, name, max(job.shape[:2]), job.pixel_ranges)
+            if folder := job.settings.masks:
+                sample.regions[MASK] = mask_for(sample.values, folder, job.masks[position])
         except UserError as error:
             if not job.settings.skip_damaged:
                 raise UserError(f"{error} To pack without such images, add --skip-damaged.") from None
@@ -67,8 +70,7 @@ def write_shard(job: ShardJob) -> ShardRecord | str:
                 return name
             values = fit_image(values, job.shape, job.settings.fit)
         for feature, region in sample.regions.items():
-            mask = fit_image(region[..., None] * np.uint8(255), (*job.shape[:2], 1), job.settings.fit)
-            regions.setdefault(feature, []).append(mask[..., 0] > 127)
+            regions.setdefault(feature, []).append(fit_mask(region, job.shape, job.settings.fit))
         labels = [None if np.isnan(value) else float(value) for value in job.labels[position]]
         key = f"{job.name}-{position - len(skipped):04d}"
         _append(tar, key, extension, encode_image(values, extension))

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from cfx_dist.classifiers.outputs import take
 from cfx_dist.config.run import GeneratorSettings
-from cfx_dist.data.images import encode_image
 from cfx_dist.data.loader import Loader
 from cfx_dist.evaluation import latents, metrics
 from cfx_dist.evaluation.figures import chart
-from cfx_dist.evaluation.report import SLIDERS, Report, data_uri, example_rows
+from cfx_dist.evaluation.html import data_uri, picture_uri
+from cfx_dist.evaluation.report import SLIDERS, Report, example_rows
 from cfx_dist.evaluation.results import EvalResults
 from cfx_dist.evaluation.scores import Scores, gain
 from cfx_dist.inference.engine import apply_edit
@@ -176,7 +176,7 @@ class ReportWithPapers(Report):
             section["densities"] = [data_uri(density_traversal(results, row)) for row in example_rows(results, SLIDERS)]
         if section["pictures"] and "thesis" in scores:
             grid = image_grid([extremes(results.engine, results.images, results.result.output)])
-            section["extremes"] = data_uri(encode_image(grid, "png"))
+            section["extremes"] = picture_uri(grid)
 
     def add_plane(self, scores: Scores, results: EvalResults, method: str) -> None:
         """The latent plot alone, for a method that is only compared."""

@@ -55,6 +55,7 @@ PACK_RECORD = FolderRecord("pack.json", "packed data", 2, ("settings", "source",
 RUN_RECORD = FolderRecord("inputs.json", "a run", 2, ("fingerprints",))
 SWEEP_RECORD = FolderRecord("sweep.json", "a sweep", 2, ("space", "method", "data"))
 EXPLAIN_RECORD = FolderRecord("request.json", "a set of counterfactuals", 2, ("model", "target"))
+AUDIT_RECORD = FolderRecord("audit.json", "an audit", 1, ("settings", "fingerprints", "findings"))
 COMPARISON = "comparison.json"
 
 
@@ -76,7 +77,7 @@ def is_folder_record(file: Location) -> bool:
     try:
         return any(
             claim.read(file.parent)
-            for claim in (PACK_RECORD, RUN_RECORD, SWEEP_RECORD, EXPLAIN_RECORD)
+            for claim in (PACK_RECORD, RUN_RECORD, SWEEP_RECORD, EXPLAIN_RECORD, AUDIT_RECORD)
             if claim.file == file.name
         )
     except DamagedFileError:

@@ -1,0 +1,118 @@
+"""An audit: findings are discovered on training images, and measured on held-out ones."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count, product
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cfx_dist import console
+from cfx_dist.auditing.cohorts import Cohort, Contrast, Predictor, draw_cohort
+from cfx_dist.auditing.findings import LEAST_HOSTS, Finding, Swap, measure_mark, measure_property
+from cfx_dist.auditing.groups import group_accuracy
+from cfx_dist.auditing.interventions import match_sharpness, match_tone, swap_border, swap_outside
+from cfx_dist.auditing.marks import LEAST_GROUP, discover_marks
+from cfx_dist.auditing.regions import read_regions
+from cfx_dist.classifiers.frozen import Classifier
+from cfx_dist.classifiers.outputs import Outputs
+from cfx_dist.config.commands import AuditSettings
+from cfx_dist.data.loader import Loader
+from cfx_dist.errors import UserError
+
+DISCOVERY_IMAGES = 256  # of each class
+MANY_CLASSES = 4  # Beyond these, each gets half as many images.
+PROPERTIES = {"border": swap_border, "tone": match_tone, "sharpness": match_sharpness}
+
+
+@dataclass(frozen=True)
+class Audit:
+    findings: dict[str, Finding]  # by id, the largest `changed` first
+    groups: list[dict[str, Any]]
+    untested: list[str]
+
+    def summary(self) -> dict[str, Any]:
+        findings = [{"id": name, **finding.summary()} for name, finding in self.findings.items()]
+        return {"findings": findings, "groups": self.groups, "untested": self.untested}
+
+
+@torch.no_grad()
+def run_audit(
+    classifier: Classifier, train: Loader, loaders: Sequence[Loader], settings: AuditSettings, precision: torch.dtype
+) -> Audit:
+    """`loaders` hold the held-out splits. Discovery runs the classifier in `precision`, and measuring in float32."""
+    contrasts, rng = Contrast.all_of(classifier.outputs), np.random.default_rng(settings.seed)
+    predict, rough, fewer = Predictor(classifier), Predictor(classifier, precision), 1 + (len(contrasts) > MANY_CLASSES)
+    most = settings.images or 200 // fewer
+    held_out, seen = draw_cohort(loaders, predict, contrasts, most, "Classifying held-out images")
+    regions = read_regions(settings.region, loaders, held_out) if settings.region else None
+    cohort = draw_cohort([train], rough, contrasts, DISCOVERY_IMAGES // fewer, "Classifying training images")[0]
+    untested = [reason for contrast in contrasts for reason in _too_few(contrast, cohort, held_out)]
+    searched = [
+        each
+        for each in contrasts
+        if min(len(each.members(cohort.log_odds)), len(each.others(cohort.log_odds))) >= LEAST_GROUP
+    ]
+    segmenter, marks = discover_marks(cohort, searched, rough, rng)
+
+    findings, clean = [], held_out
+    if segmenter:
+        for done, mark in enumerate(marks, 1):
+            if measurement := measure_mark(mark, segmenter, held_out, predict, most, rng):
+                findings.append(Finding("mark", [measurement], mark))
+            console.progress("Testing marks", done, len(marks))
+        # A mark that lies in the border would otherwise count twice.
+        if channels := [each.mark.channel for each in findings if each.mark and each.strongest.level != "none"]:
+            clean = held_out.without(partial(segmenter.erase, channels=channels), predict)
+
+    trials = [(kind, clean, _swap_of(change, clean)) for kind, change in PROPERTIES.items()]
+    if regions is not None:
+        drawn = np.flatnonzero(regions.flatten(1).any(1).cpu())
+        trials.append(("region", held_out[drawn], _swap_outside(regions[drawn], held_out[drawn])))
+    for done, (output, (kind, images, swap)) in enumerate(product(classifier.outputs.scored, trials), 1):
+        own = (contrast for contrast in contrasts if contrast.output == output)
+        measured = [measure_property(swap, contrast, images, predict, most, rng) for contrast in own]
+        if any(measured):
+            findings.append(Finding(kind, [each for each in measured if each]))
+        else:
+            untested.append(f"{_id_of(kind, output, classifier.outputs)}: too few held-out images are left for it.")
+        console.progress("Testing whole-image properties", done, len(classifier.outputs.scored) * len(trials))
+    if not findings:
+        raise UserError(" ".join(["Nothing could be tested.", *untested[: len(contrasts)]]))
+
+    labels = np.concatenate([loader.split.labels for loader in loaders])[: len(seen)]
+    groups = group_accuracy(classifier.outputs, train.split.manifest, labels, seen)
+    findings.sort(key=lambda finding: -finding.strongest.changed.mean())
+    numbers = count(1)
+    named = {
+        f"mark-{next(numbers)}"
+        if each.mark
+        else _id_of(each.kind, each.strongest.contrast.output, classifier.outputs): each
+        for each in findings
+    }
+    return Audit(named, groups, untested)
+
+
+def _too_few(contrast: Contrast, train: Cohort, held_out: Cohort) -> Iterator[str]:
+    for cohort, least, what in ((train, LEAST_GROUP, "training"), (held_out, LEAST_HOSTS, "held-out")):
+        if (found := len(contrast.members(cohort.log_odds))) < least:
+            yield f"Of the {what} images read, {found} are predicted as '{contrast.name}', and {least} are needed."
+
+
+def _id_of(kind: str, output: int, outputs: Outputs) -> str:
+    name = "outside-region" if kind == "region" else kind
+    return name if len(outputs.scored) == 1 else f"{name}-{output}"
+
+
+def _swap_of(change: Callable[[Tensor, Tensor], Tensor], cohort: Cohort) -> Swap:
+    return lambda hosts, donors: change(cohort.pixels(hosts), cohort.pixels(donors))
+
+
+def _swap_outside(regions: Tensor, cohort: Cohort) -> Swap:
+    """Neither image's own region changes hands."""
+    return lambda hosts, donors: swap_outside(
+        cohort.pixels(hosts), cohort.pixels(donors), (regions[hosts] | regions[donors]).float()
+    )

@@ -1,0 +1,132 @@
+"""The images that an audit works on, sorted by the classifier's predictions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cfx_dist import console
+from cfx_dist.classifiers.frozen import Classifier, autocast
+from cfx_dist.classifiers.outputs import Outputs
+from cfx_dist.data.loader import Loader
+from cfx_dist.data.transforms import to_bytes, to_float
+
+BATCH = 32
+MOST_READ = 20  # times the images wanted of a class, so a class of 5% is filled and the time is bounded
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """One class of one output, against that output's other classes."""
+
+    outputs: Outputs
+    output: int
+    target: int
+
+    @staticmethod
+    def all_of(outputs: Outputs) -> "list[Contrast]":
+        return [
+            Contrast(outputs, output, target) for output in outputs.scored for target in outputs.class_names(output)
+        ]
+
+    @property
+    def output_name(self) -> str:
+        return "class" if self.outputs.kind == "softmax" else self.outputs.names[self.output]
+
+    @property
+    def name(self) -> str:
+        return self.outputs.class_names(self.output)[self.target]
+
+    @property
+    def others_name(self) -> str:
+        others = [name for index, name in self.outputs.class_names(self.output).items() if index != self.target]
+        return others[0] if len(others) == 1 else ""
+
+    def classes(self, log_odds: np.ndarray) -> np.ndarray:
+        return self.outputs.predicted_class(log_odds, self.output)
+
+    def members(self, log_odds: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(self.classes(log_odds) == self.target)
+
+    def others(self, log_odds: np.ndarray) -> np.ndarray:
+        classes = self.classes(log_odds)
+        return np.flatnonzero(np.isin(classes, list(self.outputs.class_names(self.output))) & (classes != self.target))
+
+    def margin(self, log_odds: np.ndarray) -> np.ndarray:
+        """The log-odds of the target class."""
+        if self.outputs.kind == "softmax":
+            return np.nan_to_num(log_odds[:, self.target])
+        return np.nan_to_num(log_odds[:, self.output]) * (2 * self.target - 1)
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Log-odds [N, K] of images as they would be stored: in 8 bits."""
+
+    classifier: Classifier
+    precision: torch.dtype = torch.float32
+
+    @torch.no_grad()
+    def __call__(self, x: Tensor) -> np.ndarray:
+        with autocast(x.device, self.precision):
+            return self.classifier(to_float(to_bytes(x))).cpu().numpy()
+
+    def of_each(self, make: Callable[[np.ndarray], Tensor], count: int) -> np.ndarray:
+        """`make` gives the images at some of `count` positions, so that only one batch of them exists at a time."""
+        batches = np.split(np.arange(count), range(BATCH, count, BATCH)) if count else []
+        none = np.empty((0, len(self.classifier.outputs.names)), np.float32)
+        return np.concatenate([none, *(self(make(positions)) for positions in batches)])
+
+
+@dataclass(frozen=True)
+class Cohort:
+    images: Tensor  # uint8 [N, H, W, C]
+    log_odds: np.ndarray  # [N, K]
+    places: np.ndarray  # [N, 2]: the number of each one's loader, and its row there
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, rows: np.ndarray) -> "Cohort":
+        return Cohort(self.images[rows], self.log_odds[rows], self.places[rows])
+
+    def pixels(self, rows: np.ndarray) -> Tensor:
+        return to_float(self.images[rows])
+
+    def without(self, change: Callable[[Tensor], Tensor], predict: Predictor) -> "Cohort":
+        """With `change` made to each image. Only those that it alters are classified again."""
+        if not len(self):
+            return self
+        images = torch.cat([to_bytes(change(to_float(batch))) for batch in self.images.split(BATCH)])
+        altered, log_odds = np.flatnonzero((images != self.images).flatten(1).any(1).cpu()), self.log_odds.copy()
+        log_odds[altered] = predict.of_each(lambda some: to_float(images[altered[some]]), len(altered))
+        return replace(self, images=images, log_odds=log_odds)
+
+
+def draw_cohort(
+    loaders: Sequence[Loader], predict: Predictor, contrasts: Sequence[Contrast], each: int, task: str
+) -> tuple[Cohort, np.ndarray]:
+    """The first `each` images of every contrast's class, and the log-odds of all the images read to find them.
+
+    Shards are shuffled, so these are a fair sample.
+    """
+    counts, parts, seen = np.zeros(len(contrasts), int), [], list[np.ndarray]()
+    for number, loader in enumerate(loaders):
+        if counts.min() == each:
+            break
+        for batch in loader.read(np.arange(min(len(loader.split), MOST_READ * each - sum(map(len, seen)))), BATCH):
+            seen.append(log_odds := predict(to_float(batch.images)))
+            wanted = [
+                contrast.members(log_odds)[: each - count] for contrast, count in zip(contrasts, counts, strict=True)
+            ]
+            counts, kept = counts + list(map(len, wanted)), np.unique(np.concatenate(wanted))
+            places = np.column_stack([np.full(len(kept), number), batch.rows.cpu().numpy()[kept]])
+            parts.append((batch.images[kept], log_odds[kept], places))
+            console.progress(task, min(counts.sum(), each * len(counts) - 1), each * len(counts))
+            if counts.min() == each:
+                break
+    console.progress(task, counts.sum(), counts.sum())
+    images, *arrays = zip(*parts, strict=True)
+    return Cohort(torch.cat(images), *map(np.concatenate, arrays)), np.concatenate(seen)

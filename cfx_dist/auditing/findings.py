@@ -1,0 +1,152 @@
+"""Measures, on held-out images, how often each property changes a prediction, and how often its control does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cfx_dist.auditing.cohorts import Cohort, Contrast, Predictor
+from cfx_dist.auditing.marks import Mark
+from cfx_dist.auditing.segmentation import Segmenter
+from cfx_dist.data.transforms import to_bytes
+from cfx_dist.evaluation.metrics import wilson_interval
+
+LEVELS = {"strong": 0.25, "weak": 0.08}  # by which `changed` must exceed `control`
+LEAST_HOSTS, LEAST_DONORS = 20, 5
+EXAMPLES = 4
+
+Swap = Callable[[np.ndarray, np.ndarray], Tensor]
+"""Gives some images, the hosts, with a property of as many others, the donors."""
+
+
+class Shifts(NamedTuple):
+    """The places of held-out images, and their log-odds before and after the property was erased or swapped."""
+
+    places: np.ndarray
+    before: np.ndarray
+    after: np.ndarray
+
+
+class Example(NamedTuple):
+    """A host whose prediction changed. Images are uint8 [H, W, C]."""
+
+    donor: Tensor
+    host: Tensor
+    result: Tensor
+    host_class: int
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A property of one class, given to images of the others."""
+
+    contrast: Contrast
+    changed: np.ndarray  # bool, for each host
+    control: np.ndarray
+    examples: list[Example]
+    shifts: Shifts
+
+    @property
+    def excess(self) -> float:
+        return float(self.changed.mean() - self.control.mean())
+
+    @property
+    def level(self) -> str:
+        return next((level for level, least in LEVELS.items() if self.excess >= least - 1e-9), "none")
+
+    def summary(self) -> dict[str, Any]:
+        values: dict[str, Any] = {"from": self.contrast.others_name, "towards": self.contrast.name}
+        for key, hits in (("changed", self.changed), ("control", self.control)):
+            rate, *interval = wilson_interval(hits).values()
+            values |= {key: rate, f"{key}_interval": interval}
+        return values | {"images": len(self.changed), "level": self.level}
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    measurements: list[Measurement]  # one for each class that it was tried towards
+    mark: Mark | None = None
+
+    @property
+    def strongest(self) -> Measurement:
+        return max(self.measurements, key=lambda measurement: measurement.excess)
+
+    def summary(self) -> dict[str, Any]:
+        values = {"kind": self.kind, "output": self.strongest.contrast.output_name, **self.strongest.summary()}
+        values |= {"prevalence": self.mark.prevalence} if self.mark else {}
+        return values | {"directions": [measurement.summary() for measurement in self.measurements]}
+
+
+def measure_mark(
+    mark: Mark, segmenter: Segmenter, held_out: Cohort, predict: Predictor, most: int, rng: np.random.Generator
+) -> Measurement | None:
+    """Real marks are cut from training images. The control cuts the same shapes from those of the host's own class."""
+    contrast, train = mark.contrast, mark.examples.cohort
+    if len(hosts := contrast.others(held_out.log_odds)[:most]) < LEAST_HOSTS:
+        return None
+    marks = mark.examples[np.arange(len(hosts)) % len(mark.examples)]
+
+    def given(some: np.ndarray, donors: np.ndarray) -> Tensor:
+        return replace(marks[some], rows=donors).pasted_on(held_out.pixels(hosts[some]))
+
+    alike = _of_own_class(contrast, held_out.log_odds[hosts], train, rng)
+    measurement = _run(contrast, given, held_out, hosts, train, marks.rows, alike, predict)
+    rows = contrast.members(held_out.log_odds)[:most]
+    erased = held_out[rows].without(partial(segmenter.erase, channels=[mark.channel]), predict)
+    return replace(measurement, shifts=Shifts(held_out.places[rows], held_out.log_odds[rows], erased.log_odds))
+
+
+def measure_property(
+    swap: Swap, contrast: Contrast, held_out: Cohort, predict: Predictor, most: int, rng: np.random.Generator
+) -> Measurement | None:
+    """Hosts and donors are both held-out images."""
+    donors = contrast.members(held_out.log_odds)
+    if len(hosts := contrast.others(held_out.log_odds)[:most]) < LEAST_HOSTS or len(donors) < LEAST_DONORS:
+        return None
+    alike = _of_own_class(contrast, held_out.log_odds[hosts], held_out, rng, hosts)
+    chosen = rng.permutation(donors)[np.arange(len(hosts)) % len(donors)]
+    return _run(contrast, lambda some, rows: swap(hosts[some], rows), held_out, hosts, held_out, chosen, alike, predict)
+
+
+def _of_own_class(
+    contrast: Contrast, log_odds: np.ndarray, cohort: Cohort, rng: np.random.Generator, own: np.ndarray | None = None
+) -> np.ndarray:
+    """For each of `log_odds`, a row of `cohort` with that predicted class. If it can be, it is not its `own`."""
+    classes, rows = contrast.classes(cohort.log_odds), np.arange(len(cohort))
+    chosen = []
+    for number, predicted in enumerate(contrast.classes(log_odds)):
+        alike = rows[(classes == predicted) & (rows != (-1 if own is None else own[number]))]
+        chosen.append(rng.choice(alike if len(alike) else contrast.others(cohort.log_odds)))
+    return np.array(chosen)
+
+
+def _run(
+    contrast: Contrast,
+    given: Swap,
+    held_out: Cohort,
+    hosts: np.ndarray,
+    source: Cohort,
+    donors: np.ndarray,
+    controls: np.ndarray,
+    predict: Predictor,
+) -> Measurement:
+    """`given` takes positions in `hosts`, and the rows of their donors in `source`."""
+    after = predict.of_each(lambda some: given(some, donors[some]), len(hosts))
+    control = predict.of_each(lambda some: given(some, controls[some]), len(hosts))
+    changed, before = contrast.classes(after) == contrast.target, held_out.log_odds[hosts]
+    examples = []
+    for one in np.flatnonzero(changed)[:EXAMPLES, None]:
+        images = source.images[donors[one]], held_out.images[hosts[one]], to_bytes(given(one, donors[one]))
+        examples.append(Example(*torch.cat(images).cpu(), int(contrast.classes(before[one])[0])))  # type: ignore[call-arg]
+    return Measurement(
+        contrast,
+        changed,
+        contrast.classes(control) == contrast.target,
+        examples,
+        Shifts(held_out.places[hosts], before, after),
+    )

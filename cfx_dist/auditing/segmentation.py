@@ -1,0 +1,148 @@
+"""Marks as masks: cut out of real images, and found in any image by a small network that learns from those."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cfx_dist import console
+from cfx_dist.auditing.cohorts import Cohort
+from cfx_dist.auditing.interventions import Ink, dilate, inpaint, paste
+from cfx_dist.nets.unet import UNet
+
+WORKING_SIZE = 112  # Masks are found on images shrunk by a whole factor to about this.
+STEPS, STEPS_PER_GROUP, CROPS, LEARNING_RATE = 250, 50, 24, 8e-3
+PLACES = 4096
+CROP = 0.4  # of the longer side
+PASTED_COPIES, HOSTS = 2, 128
+LEAST_PIXELS, LARGEST = 4, 0.12  # of a mask, the second as a share of the image
+FAINT_LOGIT, GROWTH = -1.0, 8  # A mask grows by up to this many pixels into where the network is less sure.
+UNKNOWN_WEIGHT = 0.1  # of the rest of a marked image
+
+
+def shrink_factor(shape: Sequence[int]) -> int:
+    return max(round(max(shape) / WORKING_SIZE), 1)
+
+
+def shrink(x: Tensor) -> Tensor:
+    return F.avg_pool2d(x, shrink_factor(x.shape[2:]), ceil_mode=True)
+
+
+def enlarge(mask: Tensor, like: Tensor) -> Tensor:
+    """A mask of shrunk images, at the size of the images `like`."""
+    larger = F.interpolate(mask.float(), scale_factor=shrink_factor(like.shape[2:]))
+    return larger[..., : like.shape[2], : like.shape[3]]
+
+
+@dataclass(frozen=True)
+class Cutouts:
+    """Marks in the images `rows` of a cohort."""
+
+    cohort: Cohort
+    rows: np.ndarray
+    masks: Tensor  # bool [N, 1, h, w], of the shrunk images
+    ink: Ink | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, some: np.ndarray) -> "Cutouts":
+        return replace(self, rows=self.rows[some], masks=self.masks[some])
+
+    def pasted_on(self, x: Tensor) -> Tensor:
+        return paste(x, self.cohort.pixels(self.rows), enlarge(self.masks, x), shrink_factor(x.shape[2:]), self.ink)
+
+    def with_ink(self) -> "Cutouts":
+        """Fitted by least squares: the more transparent a mark is, the more it follows its background."""
+        x, mask = shrink(self.cohort.pixels(self.rows)), self.masks.float()
+        own, behind = ((images * mask).sum((2, 3)) / mask.sum((2, 3)) for images in (x, inpaint(x, dilate(mask, 1))))
+        slope = ((own - own.mean(0)) * (behind - behind.mean(0))).mean() / (behind.var(0).mean() + 1e-6)
+        opacity = float((1 - slope).clamp(0.01, 1))
+        colour = behind.mean(0) + (own - behind).mean(0) / opacity
+        return replace(self, ink=Ink(opacity, colour.clamp(0, 1).view(1, -1, 1, 1)))
+
+
+class Segmenter(nn.Module):
+    def __init__(self, channels: int, marks: int) -> None:
+        super().__init__()
+        self.network = UNet(channels, marks)
+
+    @torch.no_grad()
+    def forward(self, x: Tensor) -> Tensor:
+        """bool [N, marks, h, w], of the shrunk images."""
+        logits = self.network(shrink(x))
+        masks = (logits > 0).float()
+        masks = masks * (masks.sum((2, 3), keepdim=True) >= LEAST_PIXELS)
+        for _ in range(GROWTH):
+            masks = dilate(masks, 1) * (logits > FAINT_LOGIT)
+        return (masks > 0) & (masks.mean((2, 3), keepdim=True) <= LARGEST)
+
+    def erase(self, x: Tensor, channels: list[int]) -> Tensor:
+        return inpaint(x, enlarge(dilate(self(x)[:, channels].amax(1, keepdim=True).float(), 1), x))
+
+
+def train_segmenter(groups: Sequence[tuple[Cutouts, np.ndarray]], rng: np.random.Generator) -> Segmenter:
+    """A channel for each group of marks, which comes with the rows of the images that should lack it.
+
+    A third of the crops show marks where they lay, a third show them pasted on those images, and a third show none.
+    """
+    examples = [kind for marks, hosts in groups for kind in _examples(marks, hosts, rng)]
+    device, (channels, *sides) = examples[0][0].device, examples[0][0].shape[1:]
+    size = [min(math.ceil(CROP * max(sides) / 8) * 8, side) for side in sides]
+    torch.manual_seed(rng.integers(2**31))
+    segmenter = Segmenter(channels, len(groups)).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    optimiser = torch.optim.AdamW(segmenter.parameters(), LEARNING_RATE, betas=(0.9, 0.99), fused=True)
+    steps = STEPS + STEPS_PER_GROUP * len(groups)
+    for step in range(steps):
+        kinds = (step * CROPS + np.arange(CROPS)) % len(examples)
+        x, truth = (
+            torch.stack(crops) for crops in zip(*(_crop(*examples[kind], size, rng) for kind in kinds), strict=True)
+        )
+        with torch.enable_grad():
+            logits = segmenter.network(x.contiguous(memory_format=torch.channels_last))[np.arange(CROPS), kinds // 3]
+            losses = F.binary_cross_entropy_with_logits(logits, truth[:, 0].nan_to_num(), reduction="none")
+            (losses * torch.where(truth[:, 0].isnan(), UNKNOWN_WEIGHT, 1)).mean().backward()
+        nn.utils.clip_grad_norm_(segmenter.parameters(), 1.0)
+        optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(1, (step + 1) / 10, 3 * (1 - step / steps))
+        optimiser.step()
+        optimiser.zero_grad()
+        console.progress("Learning to find them", step + 1, steps)
+    return segmenter.eval().requires_grad_(False)
+
+
+def _examples(marks: Cutouts, hosts: np.ndarray, rng: np.random.Generator) -> list[tuple[Tensor, Tensor, np.ndarray]]:
+    """For each kind of crop: shrunk images, their masks (NaN where unknown), and the places worth showing."""
+    cohort, mask = marks.cohort, marks.masks.float()
+    copies = np.tile(np.arange(len(marks)), PASTED_COPIES)
+    opaque = marks.with_ink()
+    pasted = torch.cat(
+        [
+            shrink(opaque[some].pasted_on(cohort.pixels(rng.choice(hosts, len(some)))))
+            for some in np.split(copies, PASTED_COPIES)
+        ]
+    )
+    plain = shrink(cohort.pixels(hosts[:HOSTS]))
+    # A long mark may go on beyond its mask, and an image may hold several.
+    in_place = shrink(cohort.pixels(marks.rows)), torch.where(mask > 0, mask, torch.nan)
+    detail = (plain - F.avg_pool2d(plain, 5, 1, 2, count_include_pad=False)).square().sum(1, keepdim=True)
+    kinds = [(*in_place, mask), (pasted, mask[copies], mask[copies]), (plain, torch.zeros_like(detail), detail + 1e-6)]
+    return [(x, truth, _draw_places(weights, rng)) for x, truth, weights in kinds]
+
+
+def _draw_places(weights: Tensor, rng: np.random.Generator) -> np.ndarray:
+    """Rows of an image's number, and a row and a column in it that are drawn by `weights` [N, 1, h, w]."""
+    share = (weights / weights.sum((2, 3), keepdim=True)).double().flatten().cpu().numpy()
+    return np.column_stack(np.unravel_index(rng.choice(len(share), PLACES, p=share / share.sum()), weights[:, 0].shape))
+
+
+def _crop(
+    x: Tensor, truth: Tensor, places: np.ndarray, size: list[int], rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    number, *centre = places[rng.integers(len(places))]
+    starts = np.clip(centre - rng.uniform(0.25, 0.75, 2) * size, 0, np.subtract(x.shape[2:], size)).astype(int)
+    window = (number, slice(None), *(slice(start, start + side) for start, side in zip(starts, size, strict=True)))
+    return x[window], truth[window]

@@ -1,0 +1,84 @@
+"""`cfx audit`: on a worker when there is a cluster, and otherwise in this process."""
+
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from cfx_dist import console
+from cfx_dist.auditing.auditor import run_audit
+from cfx_dist.auditing.presentation import audit_page, describe_audit, image_table
+from cfx_dist.classifiers.factory import load_classifier
+from cfx_dist.classifiers.formats import PythonModel, check_weights
+from cfx_dist.classifiers.import_path import absolute
+from cfx_dist.classifiers.sanity import check_classifier
+from cfx_dist.classifiers.stored import probe_of
+from cfx_dist.commands.train import ClassifierSource, here_or_on_a_worker, name_classifier
+from cfx_dist.config.base import is_path
+from cfx_dist.config.commands import AuditSettings
+from cfx_dist.config.recipes import merged
+from cfx_dist.data.dataset import Split
+from cfx_dist.data.loader import Loader
+from cfx_dist.data.manifest import Manifest
+from cfx_dist.data.transforms import to_float
+from cfx_dist.distributed.storage_checks import require_persistent
+from cfx_dist.errors import UserError
+from cfx_dist.runs.directory import REPORT, RunInputs
+from cfx_dist.storage.checksums import write_checksums
+from cfx_dist.storage.location import Location
+from cfx_dist.storage.output_folders import AUDIT_RECORD, differences, locked
+from cfx_dist.training.dist import DistEnv, choose_precision
+
+IMAGES = "images.csv"
+_MAY_CHANGE = {"report_images", "gpus_per_worker"}
+
+
+def audit(classifier: ClassifierSource = None, **overrides: Any) -> dict[str, Any]:
+    """Test what a classifier relies on, and return the contents of `audit.json`.
+
+    `overrides` are the command's `key=value` settings, and `classifier` is as for `train`.
+    """
+    model = name_classifier(classifier, overrides)
+    settings = AuditSettings.parse(merged(overrides))
+    out = require_persistent(settings.out)
+    if len(Manifest.read(Location.of(settings.data)).shape) != 3:
+        raise UserError(f"data={settings.data} holds vectors, and an audit needs images.")
+    settings = settings.with_paths(absolute).replace(out=str(out))
+    with locked(out):
+        AUDIT_RECORD.earlier(out)
+        summary = here_or_on_a_worker(partial(_audit, settings, model), out, settings.paths(), settings.gpus_per_worker)
+    console.say(describe_audit(summary))
+    console.say(f"Report: {out / REPORT}")
+    return summary
+
+
+def _audit(settings: AuditSettings, model: PythonModel | None, env: DistEnv) -> dict[str, Any]:
+    out, splits = Location.of(settings.out), [Split.open(settings.data, name) for name in ("train", "test", "val")]
+    train, *held_out = (Loader(split, env.device, "webdataset", cache_gb=0) for split in splits)
+    check_weights(settings.classifier, model)
+    classifier, precision = (
+        load_classifier(settings.classifier, train, model, gradients=False),
+        choose_precision("auto", env.device),
+    )
+    check_classifier(classifier, settings.classifier, train, gradients=False)
+
+    fingerprints = {"data": train.split.manifest.fingerprint(), "classifier": classifier.network.fingerprint}
+    inputs = RunInputs(
+        fingerprints, probe_of(classifier, settings.classifier, train.first(1).images[:0].cpu().numpy(), env.device)
+    )
+    asked = {key: value for key, value in settings.dotted().items() if not is_path(key) and key not in _MAY_CHANGE}
+    if region := settings.region:
+        asked["region"] = Location.of(region).sha256() if Location.of(region).exists() else region
+    if earlier := AUDIT_RECORD.earlier(out):
+        changes = differences(earlier["settings"], {"region": None} | asked)
+        AUDIT_RECORD.refuse(out, changes + inputs.changes_since(earlier["fingerprints"], earlier.get("probe")))
+
+    result = run_audit(
+        classifier.accelerated(to_float(train.first(16).images), precision), train, held_out, settings, precision
+    )
+    AUDIT_RECORD.write(
+        out, {**result.summary(), "settings": asked, **asdict(inputs)}
+    )  # first, since it claims the folder
+    (out / IMAGES).write(image_table(result, splits[1:]))
+    (out / REPORT).write(audit_page(result, settings.report_images))
+    write_checksums(out, [IMAGES, REPORT])
+    return AUDIT_RECORD.read(out)
