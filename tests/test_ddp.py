@@ -20,6 +20,7 @@ def updates(settings, env, steps):
     ctx = RunContext.open(settings, env)
     method = build_method(settings, ctx.task)
     method.setup(training_data(ctx))
+    method.prepare = lambda inputs: inputs
     train_step = TrainStep(method, settings, env)
     for step, inputs in enumerate(steps):
         train_step.update({name: value.chunk(env.world_size)[env.rank] for name, value in inputs.items()}, step)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.jit._trace import trace
 
 from cfx_dist import Explainer
+from cfx_dist.config.classifier import FROM_PYTHON
 from cfx_dist.data.dataset import Split
 from cfx_dist.data.loader import Loader
 from cfx_dist.runs.train import train
@@ -48,6 +49,41 @@ def test_training_lowers_the_loss(on_gpu, changes, tmp_path):
     history = read_history(Location.of(tmp_path / "run"))
     assert method.spread.is_cuda
     assert history[-1]["reconstruction"] < history[0]["reconstruction"] / 2
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    seen, real = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (seen.append(1), real(graph)))
+    return seen
+
+
+def losses(ctx):
+    return [record["loss"] for record in read_history(ctx.out)]
+
+
+def test_replayed_steps_follow_the_schedules_and_the_seeds_of_eager_ones(on_gpu, replays, tmp_path):
+    given = {"steps": 40, "precision": "fp32", "augment": True}
+    train(eager := on_gpu(out=tmp_path / "eager", compile=False, **given))
+    assert not replays
+    train(on_gpu(**given), until=0.8)
+    train(resumed := on_gpu(**given))
+    assert len(replays) > 25 and losses(resumed) == pytest.approx(losses(eager), rel=0.01)
+
+
+class Branching(nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, x):
+        return self.network(x / 255 if x.max() > 2 else x)
+
+
+def test_a_classifier_that_branches_on_its_input_is_not_recorded(on_gpu, replays, tmp_path):
+    network = on_gpu(out=tmp_path / "first").classifier.network.module
+    train(ctx := on_gpu(given=Branching(network), classifier=FROM_PYTHON, steps=20, consistency_share=1))
+    assert not replays and np.isfinite(losses(ctx)).all()
 
 
 class Centred(nn.Module):

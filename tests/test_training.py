@@ -173,7 +173,7 @@ def test_an_ordinary_step_never_reads_a_value_back(joint):
             return function(*args, **kwargs or {})
 
     with Spy():
-        train_step.update(method.prepare(batch), 7)
+        train_step.update(batch, 7)
     assert "conv2d" in reads
     assert not {"item", "tolist", "__bool__", "__float__", "__int__", "cpu", "numpy", "nonzero", "tensor"} & set(reads)
 

@@ -57,9 +57,7 @@ def step(case):
 
     def ours():
         for _ in range(repeats):
-            with torch.no_grad():
-                inputs = method.prepare(next(batches))
-            losses = train_step.update(inputs, ctx.settings.steps - 1)
+            losses = train_step.update(next(batches), ctx.settings.steps - 1)
         return finished(losses["loss"], repeats * size)
 
     ours()

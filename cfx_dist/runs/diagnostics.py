@@ -26,7 +26,9 @@ from cfx_dist.gpu import describe_gpu
 from cfx_dist.methods.base import Method, Task, Tensors, build_method
 from cfx_dist.ort import open_session, provider_problem
 from cfx_dist.packing.pipeline import pack
+from cfx_dist.training.cuda_graph import WARM_UP_STEPS
 from cfx_dist.training.dist import DistEnv, choose_precision
+from cfx_dist.training.loop import seed_step
 from cfx_dist.training.step import Compiled, TrainStep
 
 SIZE, IMAGES = 64, 12
@@ -59,6 +61,7 @@ def try_parts(env: DistEnv, precision: str, compiles: bool) -> list[CheckedPart]
         "DALI's decoder": lambda: _decoder(env),
         "Mixed precision": lambda: _mixed_precision(env, precision),
         "Compilation": lambda: _compilation(env, precision, compiles),
+        **({"CUDA graph": lambda: _cuda_graph(env, precision)} if env.on_gpu else {}),
         "All-reduce": lambda: _all_reduce(env),
         "ONNX Runtime": lambda: _onnx_runtime(env),
     }
@@ -115,36 +118,36 @@ def _decoder(env: DistEnv) -> str:
     return _within(DECODER_TOLERANCE, max(errors), detail)
 
 
+def _batch(device: torch.device) -> Batch:
+    return Batch(*(each.to(device) for each in (torch.tensor(_images()), torch.empty(IMAGES, 0), torch.arange(IMAGES))))
+
+
 def _small_method(device: torch.device, **overrides: Any) -> tuple[Method, RunSettings, Tensors]:
     """An autoencoder that compiles in seconds, and one step's inputs. Both are the same on every device."""
-    images, small = torch.from_numpy(_images()), {"method": "autoencoder", "widths": [16, 16], "augment": False}
-    settings = build_settings(small, {"data": "-", "out": "-"}, overrides).resolve(DataInfo(images.shape[1:], IMAGES))
-    method = build_method(settings, Task(images.shape[1:], precision=choose_precision(settings.precision, device)))
-    inputs = method.prepare(Batch(images, torch.empty(IMAGES, 0), torch.arange(IMAGES)))
+    shape, small = (SIZE, SIZE, 3), {"method": "autoencoder", "widths": [16, 16], "augment": False}
+    settings = build_settings(small, {"data": "-", "out": "-"}, overrides).resolve(DataInfo(shape, IMAGES))
+    method = build_method(settings, Task(shape, precision=choose_precision(settings.precision, device)))
+    inputs = method.prepare(_batch(torch.device("cpu")))
     return method.to(device), settings, {name: value.to(device) for name, value in inputs.items()}
 
 
 def _gradient_error(env: DistEnv, precision: str, compiled: bool) -> float:
     """How far a step's gradient on the device is from the CPU's in float32, as a share of its length."""
 
-    def gradient(env: DistEnv, calls: int, **overrides: Any) -> Tensor:
+    def gradient(env: DistEnv, **overrides: Any) -> Tensor:
         method, settings, placed = _small_method(env.device, **overrides)
         train_step = TrainStep(method, settings, env)
-        for _ in range(calls):
-            train_step.optimiser.zero_grad()
-            torch.compiler.cudagraph_mark_step_begin()
-            train_step.objective(train_step.losses, placed, 0)[0].backward()
+        train_step.objective(train_step.losses, placed, method.loss_weights(0), method.active_losses(0))[0].backward()
         if isinstance(train_step.losses, Compiled) and train_step.losses.problem:
             raise RuntimeError(f"{train_step.losses.problem} Runs go on without it, which is slower.")
         found = torch.cat([weight.grad.flatten().cpu() for weight in train_step.parameters if weight.grad is not None])
-        train_step.update(placed, 0)
+        train_step.optimiser.step()
         if not all(weight.isfinite().all() for weight in train_step.parameters):
             raise RuntimeError("the weights are not finite after one update")
         return found
 
-    expected = gradient(DistEnv(), 1, precision="fp32", compile=False)
-    # A CUDA graph is recorded on the second call, and replayed on the third.
-    found = gradient(env.local(), 3, precision=precision, compile=compiled)
+    expected = gradient(DistEnv(), precision="fp32", compile=False)
+    found = gradient(env.local(), precision=precision, compile=compiled)
     return ((found - expected).norm() / expected.norm()).item()
 
 
@@ -162,8 +165,24 @@ def _compilation(env: DistEnv, precision: str, wanted: bool) -> str:
     if not env.on_gpu and not shutil.which(os.environ.get("CXX", "c++")):
         raise _SkippedError("no C++ compiler is installed, and runs on a CPU do not compile by default")
     error = _gradient_error(env, precision, compiled=True)
-    graphs = " as a CUDA graph" if env.on_gpu else ""
-    return _within(GRADIENT_TOLERANCE, error, f"a compiled step's gradient{graphs} is {error:.1%} from the CPU's")
+    return _within(GRADIENT_TOLERANCE, error, f"a compiled step's gradient is {error:.1%} from the CPU's")
+
+
+def _cuda_graph(env: DistEnv, precision: str) -> str:
+    def losses(compiles: bool | None) -> Tensor:
+        method, settings, _ = _small_method(env.device, precision=precision, compile=compiles, steps=20)
+        train_step, batch, found = TrainStep(method, settings, env.local()), _batch(env.device), []
+        if compiles is None and not train_step.graphed:
+            raise _SkippedError("fp16 steps are not recorded")
+        for step in range(2 * WARM_UP_STEPS + 1):
+            seed_step(env.device, step)
+            found.append(train_step.update(batch, step)["loss"].item())
+        if not all(graph.recorded for graph in train_step.graphs.values()):
+            raise RuntimeError("the step waits for the GPU, so it was not recorded")
+        return torch.tensor(found)
+
+    error = (losses(None) / losses(False) - 1).abs().max().item()
+    return _within(GRADIENT_TOLERANCE, error, f"replayed steps' losses are {error:.1%} from those of eager ones")
 
 
 def _all_reduce(env: DistEnv) -> str:

@@ -26,6 +26,7 @@ from cfx_dist.runs.stages import PREDICTIONS, STUDENT, SURROGATES, distillation_
 from cfx_dist.storage.location import Location
 from cfx_dist.storage.tensors import MODEL
 from cfx_dist.training.checkpoints import Checkpoints
+from cfx_dist.training.cuda_graph import WARM_UP_STEPS
 from cfx_dist.training.step import TrainStep, tuned_convolutions
 
 STEPS_FOR_EACH_TIMED = 80
@@ -135,21 +136,22 @@ class _Timer:
         if not method.trainable:
             return 0
         batches = self._batches(data, math.ceil(settings.batch_size / (1 if alone else env.world_size)))
-        train_step = TrainStep(method.train(), settings.replace(compile=False), env.local())
+        train_step = TrainStep(method.train(), settings, env.local(), may_compile=False)
+        train_step.graphed &= alone or env.world_size == 1
 
         def kind(step: int) -> tuple[str, ...]:
             return method.computed(method.active_losses(step / steps))
 
         def update(step: int) -> None:
-            with torch.no_grad():
-                inputs = method.prepare(next(batches))
-            train_step.update(inputs, step)
+            train_step.update(next(batches), step)
 
         total, done = 0.0, Checkpoints(folder).newest_step() if folder else 0
         done = steps if folder and (folder / MODEL).exists() else done
         with tuned_convolutions():
             for _, alike in itertools.groupby(range(done, steps), kind):
                 first, *others = alike
+                for _ in range(WARM_UP_STEPS * train_step.graphed):
+                    update(first)
                 total += (1 + len(others)) * self.seconds(partial(update, first), steps // STEPS_FOR_EACH_TIMED)
         return total
 

@@ -104,9 +104,7 @@ class Trainer:
                 batch = next(batches)
                 waited += time.monotonic() - asked
                 seed_step(self.env.device, seed, rank, step)
-                with torch.no_grad():
-                    inputs = self.method.prepare(batch)
-                for name, loss in self.train_step.update(inputs, step).items():
+                for name, loss in self.train_step.update(batch, step).items():
                     sums[name], counts[name] = sums.get(name, 0) + loss, counts.get(name, 0) + 1
             progress.step += count
 
@@ -142,11 +140,8 @@ class Trainer:
         self.method.eval()
         seed_step(self.env.device, self.settings.seed)
         rows = np.arange(min(VALIDATION_IMAGES, len(self.data.validation.split)))
-        with torch.no_grad():
-            parts = [
-                self.train_step.objective(self.method, self.method.prepare(batch), 1.0)[0] * len(batch.rows)
-                for batch in self.data.validation.read(rows, max(self.batch_size, 128))
-            ]
+        batches = self.data.validation.read(rows, max(self.batch_size, 128))
+        parts = [self.train_step.final_loss(batch) * len(batch.rows) for batch in batches]
         loss = self.env.all_mean(torch.stack(parts).sum() / len(rows)).item()
         self.progress.validations_since_best += 1
         if self.progress.best_loss is None or loss < self.progress.best_loss:

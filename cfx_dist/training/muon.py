@@ -31,7 +31,8 @@ class MuonAdamW(torch.optim.AdamW):
     """torch's own Muon takes no convolutions, and does one matrix at a time. This does all of one shape at once."""
 
     def __init__(self, parameters: list[nn.Parameter], matrices: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
-        super().__init__(parameters, betas=(MOMENTUM, 0.99), weight_decay=0, fused=True)
+        rate = parameters[0].new_full((), 1e-3)  # a tensor, so that a CUDA graph follows its schedule
+        super().__init__(parameters, rate, betas=(MOMENTUM, 0.99), weight_decay=0, fused=True)
         self.dtype = dtype
         self.by_shape: dict[torch.Size, list[nn.Parameter]] = {}
         for matrix in matrices:
@@ -41,6 +42,8 @@ class MuonAdamW(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        group["capturable"] = group["lr"].is_cuda and torch.cuda.is_current_stream_capturing()
         for weights in self.by_shape.values():
             for weight in weights:
                 if not self.state[weight]:
@@ -51,9 +54,9 @@ class MuonAdamW(torch.optim.AdamW):
             compat.foreach("lerp_")(gradients, momenta, MOMENTUM)
             stacked = torch.stack([_channels_last(gradient) for gradient in gradients])
             updates = orthogonalised(stacked.flatten(2).to(self.dtype))
-            rate = self.param_groups[0]["lr"] * ADAM_RMS * math.sqrt(max(updates.shape[1:]))
+            rate = group["lr"] * (-ADAM_RMS * math.sqrt(max(updates.shape[1:])))
             views = [_channels_last(weight) for weight in weights]
-            compat.foreach("add_")(views, updates.float().reshape(stacked.shape).unbind(), alpha=-rate)
+            compat.foreach("add_")(views, (rate * updates.float()).reshape(stacked.shape).unbind())
             for weight in weights:
                 weight.grad = None  # AdamW passes over it
         super().step()

@@ -1,4 +1,4 @@
-"""One update of a method's weights: mixed precision, compilation, DDP and clipping.
+"""One update of a method's weights: mixed precision, compilation, CUDA graphs, DDP and clipping.
 
 The host never waits for the device here, except once a step under fp16, to learn whether the gradients overflowed.
 """
@@ -6,8 +6,9 @@ The host never waits for the device here, except once a step under fp16, to lear
 import ctypes
 import math
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +17,11 @@ from torch import Tensor, nn
 from cfx_dist import compat, console
 from cfx_dist.classifiers.frozen import autocast
 from cfx_dist.config.run import RunSettings
+from cfx_dist.data.loader import Batch
 from cfx_dist.errors import first_line
 from cfx_dist.methods.base import Method, Tensors
 from cfx_dist.storage.tensors import strip_prefix
+from cfx_dist.training.cuda_graph import StepGraph
 from cfx_dist.training.dist import DistEnv
 from cfx_dist.training.muon import MuonAdamW
 
@@ -46,10 +49,11 @@ def tuned_convolutions() -> Iterator[None]:
 class Compiled(nn.Module):
     """A method's losses through `torch.compile`. It belongs inside DDP, so that one rank can give that up alone."""
 
-    def __init__(self, method: Method, on_gpu: bool) -> None:
+    def __init__(self, method: Method, own_graphs: bool) -> None:
         super().__init__()
         self.method = method
-        self.compiled: Any = torch.compile(method.forward, mode="reduce-overhead" if on_gpu else None, dynamic=False)
+        mode = "reduce-overhead" if own_graphs else None
+        self.compiled: Any = torch.compile(method.forward, mode=mode, dynamic=False)
         self.problem: str | None = None
 
     def forward(self, inputs: Tensors, wanted: tuple[str, ...]) -> Tensors:
@@ -64,7 +68,7 @@ class Compiled(nn.Module):
 
 
 class TrainStep:
-    def __init__(self, method: Method, settings: RunSettings, env: DistEnv) -> None:
+    def __init__(self, method: Method, settings: RunSettings, env: DistEnv, may_compile: bool = True) -> None:
         self.method, self.settings, self.env = method, settings, env
         self.parameters, self.precision = method.trainable, method.task.precision
         muon_precision = torch.bfloat16 if self.precision == torch.bfloat16 else torch.float32
@@ -72,9 +76,16 @@ class TrainStep:
         self.scaler = torch.amp.GradScaler(env.device.type, enabled=self.precision == torch.float16)
         if not env.on_gpu and platform.libc_ver()[0] == "glibc":
             _keep_freed_memory()
+        # DDP's exchange and the scaler's check both need the host in mid-step.
+        alone = env.world_size == 1 and not self.scaler.is_enabled()
+        self.graphed = env.on_gpu and alone and settings.compile is not False
+        self.graphs: dict[tuple[str, ...], StepGraph] = {}  # only the latest, since each holds a step's memory
+        # What changes from step to step is held in tensors, where a graph reads it.
+        self.weights = {name: torch.zeros((), device=env.device) for name in method.loss_weights(1)}
         classifier, repays = method.task.classifier, env.on_gpu and settings.steps >= STEPS_THAT_REPAY_COMPILING
         by_default = settings.compile is None and repays and (not classifier or classifier.network.compiles)
-        self.losses: nn.Module = Compiled(method, env.on_gpu) if settings.compile or by_default else method
+        compiles = may_compile and (settings.compile or by_default)
+        self.losses: nn.Module = Compiled(method, env.on_gpu and not self.graphed) if compiles else method
         if env.world_size > 1:
             # Batch normalisation is the only thing whose buffers the ranks do not keep equal themselves.
             normalises = any(hasattr(module, "running_mean") for module in method.modules())
@@ -86,29 +97,48 @@ class TrainStep:
         decay = 0.5 + 0.5 * math.cos(math.pi * step / steps) if self.settings.schedule == "cosine" else 1
         return self.settings.learning_rate * min(1, (step + 1) / warm_up) * decay
 
-    def objective(self, losses: Callable[..., Tensors], inputs: Tensors, progress: float) -> tuple[Tensor, Tensors]:
-        """The weighted total, and the losses that have a weight."""
-        weights, wanted = self.method.loss_weights(progress), self.method.active_losses(progress)
+    def objective(
+        self, losses: Callable[..., Tensors], inputs: Tensors, weights: Mapping[str, Any], wanted: tuple[str, ...]
+    ) -> tuple[Tensor, Tensors]:
+        """The weighted total, and the losses that are `wanted`."""
         with autocast(self.env.device, self.precision):
             named = losses(inputs, self.method.computed(wanted))
         # Losses of weight 0 stay in the sum, since DDP needs a gradient for every weight.
         total = torch.stack([weights[name] * loss for name, loss in named.items()]).sum()
         return total, {name: named[name].detach() for name in wanted}
 
-    def update(self, inputs: Tensors, step: int) -> Tensors:
-        """Make update number `step`, counted from 0. Returns the losses, still on the device."""
+    @torch.no_grad()
+    def final_loss(self, batch: Batch) -> Tensor:
+        """Under the weights that the losses have at the end of training."""
+        method = self.method
+        return self.objective(method, method.prepare(batch), method.loss_weights(1), method.active_losses(1))[0]
+
+    def update(self, batch: Batch, step: int) -> Tensors:
+        """Make update number `step`, counted from 0. Returns the losses, on the device and valid until the next."""
+        progress = step / self.settings.steps
+        for name, weight in self.method.loss_weights(progress).items():
+            self.weights[name].fill_(weight)
+        self.optimiser.param_groups[0]["lr"].fill_(self.rate(step))
+        descend = partial(self._descend, wanted := self.method.active_losses(progress))
+        if self.graphed and wanted not in self.graphs:
+            self.graphs = {wanted: StepGraph()}
+        losses = self.graphs[wanted](descend, batch) if self.graphed else descend(batch)
+        with torch.no_grad():
+            self.method.after_step(step + 1, self.env.all_mean)
+        return losses
+
+    def _descend(self, wanted: tuple[str, ...], batch: Batch) -> Tensors:
         if self.env.on_gpu:
             torch.compiler.cudagraph_mark_step_begin()
-        total, named = self.objective(self.losses, inputs, step / self.settings.steps)
+        with torch.no_grad():
+            inputs = self.method.prepare(batch)
+        total, named = self.objective(self.losses, inputs, self.weights, wanted)
         self.scaler.scale(total).backward()
         self.scaler.unscale_(self.optimiser)
         nn.utils.clip_grad_norm_(self.parameters, 1.0, foreach=True)
-        self.optimiser.param_groups[0]["lr"] = self.rate(step)
         self.scaler.step(self.optimiser)
         self.scaler.update()
         self.optimiser.zero_grad()
-        with torch.no_grad():
-            self.method.after_step(step + 1, self.env.all_mean)
         return {"loss": total.detach(), **named}
 
     def state(self) -> Tensors:
