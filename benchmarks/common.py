@@ -76,6 +76,7 @@ def hardware():
 
 def energy_inside(edits: np.ndarray, regions: np.ndarray) -> float:
     """The share of the squared edits [N, H, W, C] in `regions` [N, H, W], widened by 5% of the width."""
+    from cfx_dist.evaluation import metrics
+
     reach = round(0.05 * edits.shape[2])
-    energy = np.square(edits).sum(3)
-    return float((energy * maximum_filter(regions, 2 * reach + 1, axes=(1, 2))).sum() / energy.sum())
+    return metrics.energy_inside(edits, maximum_filter(regions, 2 * reach + 1, axes=(1, 2)))

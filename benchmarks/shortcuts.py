@@ -1,34 +1,46 @@
-"""Does the audit find a planted mark that a classifier uses, and leave alone one that it ignores?
+"""Are planted marks found and redrawn when a classifier uses them, and left alone when it does not?
 
 python benchmarks/shortcuts.py SHARDS OUT [--marks letter tube] [--cases both ignored] [--seeds 0 1 2] [--network cnn]
+                               [--parts audit generator saliency] [key=value ...]
 
 The mark is put on 90% of the last class's images and 3% of the others, at a varying place. The cases differ in what
 the classifier is trained on: `both` on that data, `mark` on whether the mark is there, and `ignored` on a copy in which
-half of every class has it. `True` is the share of held-out images of the other classes that the real mark moves to its
-class.
+half of every class has it. The settings go to `joint`. `saliency` needs the packages grad-cam and captum.
+
+True     The share of held-out images of the other classes that the real mark moves to its class
+Left     How much of a mark's contrast is left when an image that has it is flipped away from its class
+On mark  The share of the energy of that edit, or of a saliency map, that lies on the mark
+On stamp The same for flips of unmarked images towards the mark's class, and the stamp that they are given
 """
 
 import shutil
 import time
+from itertools import product
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import torch
-from common import command_line, hardware, print_header, print_row, quietly, read_images, train
+from common import command_line, energy_inside, hardware, print_header, print_row, quietly, read_images, train
+from PIL import Image
 from planted_marks import COLOURED, MARKS, plant
+from scipy.ndimage import gaussian_filter
 
+from cfx_dist import Explainer
 from cfx_dist.classifiers.factory import load_classifier
 from cfx_dist.commands.audit import audit
+from cfx_dist.config.base import parse_overrides
 from cfx_dist.config.classifier import ClassifierSettings
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.data.dataset import Split
 from cfx_dist.data.loader import Loader
 from cfx_dist.data.manifest import SPLITS
+from cfx_dist.data.transforms import to_float
 from cfx_dist.inference.torch_engine import on_images
+from cfx_dist.inference.visualize import difference_map, image_grid
 from cfx_dist.packing.pipeline import pack
 
 CPU = torch.device("cpu")
+AUDITED, SHOWN, SALIENCY_IMAGES = 200, 12, 32
 
 
 def plain_images(data, split, mark):
@@ -64,47 +76,100 @@ def prepared(options, mark, case, seed):
     ) if case == "ignored" else lessons, run
 
 
-def true_effect(mark, data, run, audit_folder):
-    """On the images that the audit used."""
-    classifier = load_classifier(ClassifierSettings(path=str(run)), Loader(Split.open(data, "train"), CPU, cache_gb=0))
-    used, last = set(pd.read_csv(audit_folder / "images.csv")["image"]), max(classifier.outputs.class_names(0))
-    images = np.concatenate(
-        [read_images(data, s)[np.isin(Split.open(data, s).names(), list(used))] for s in SPLITS[1:]]
-    )
+class Trial:
+    """One classifier, and held-out images without the mark and with it."""
 
-    def is_last(some):
-        return classifier.outputs.predicted_class(on_images(classifier, CPU, some), 0) == last
+    def __init__(self, options, mark, case, seed):
+        self.options, self.mark, self.seed = options, mark, seed
+        self.data, self.run = prepared(options, mark, case, seed)
+        train_split = Loader(Split.open(self.data, "train"), CPU, "webdataset", cache_gb=0)
+        self.classifier = load_classifier(ClassifierSettings(path=str(self.run)), train_split)
+        self.last, self.name = max(self.classifier.outputs.class_names(0).items())
+        self.plain = plain_images(options.data, "test", mark)
+        self.marked, self.opacity = plant(self.plain, mark, np.random.default_rng(1))
+        self.shown = np.flatnonzero(self.is_last(self.marked))
 
-    others = images[~is_last(images)].repeat(3, 0)
-    return is_last(plant(others, mark, np.random.default_rng(1))[0]).mean(), classifier.outputs.class_names(0)[last]
+    def is_last(self, images):
+        return self.classifier.outputs.predicted_class(on_images(self.classifier, CPU, images), 0) == self.last
+
+    def audit(self):
+        shutil.rmtree(out := Path(f"{self.run}-audit"), ignore_errors=True)
+        began = time.perf_counter()
+        findings = audit(data=self.data, classifier=self.run, out=out, seed=self.seed)["findings"]
+        seconds, marks = time.perf_counter() - began, [each for each in findings if each["kind"] == "mark"]
+        first = next((each for each in marks if each["towards"] == self.name), None)
+        others = (f"{m['changed']:.2f} to {m['towards']} ({m['level']})" for m in marks if m is not first)
+        held_out = np.concatenate([read_images(self.data, split) for split in ("test", "val")])
+        hosts = held_out[~self.is_last(held_out)][:AUDITED].repeat(3, 0)
+        return {
+            "True": self.is_last(plant(hosts, self.mark, np.random.default_rng(1))[0]).mean(),
+            **{key.title(): first[key] if first else "" for key in ("id", "changed", "control", "level")},
+            "Other marks": ", ".join(others),
+            "Seconds": round(seconds),
+        }
+
+    def generator(self):
+        settings = {"data": self.data, "classifier": self.run, "seed": self.seed}
+        scores = train("joint", out := f"{self.run}-joint", **settings | parse_overrides(self.options.settings))
+        explainer, hosts = Explainer(out), self.plain[~self.is_last(self.plain)]
+        plain, marked, opacity = (each[self.shown] for each in (self.plain, self.marked, self.opacity))
+        away, towards = explainer.explain(marked), explainer.explain(hosts, self.name)
+        rows = [marked, away.counterfactuals, away.edits, hosts, towards.counterfactuals, towards.edits]
+        rows = [[difference_map(one) if one.dtype.kind == "f" else one for one in row[:SHOWN]] for row in rows]
+        Image.fromarray(image_grid(rows)).save(f"{out}.png")
+        stamps = towards.one_pass.mark_edits
+        return {
+            "Verdict": scores["verdict"],
+            "Flipped": min(each["flipped"]["rate"] for each in scores["directions"]),
+            "Confirmed": scores["confirmed_flip_rate"],
+            "Left": contrast(away.counterfactuals, plain, marked, opacity) / contrast(marked, plain, marked, opacity),
+            "On mark": energy_inside(away.edits, opacity > 0.1),
+            "On stamp": energy_inside(towards.edits, stamps.any(3)) if len(stamps) else "",
+        }
+
+    def saliency(self):
+        from captum.attr import IntegratedGradients
+        from pytorch_grad_cam import GradCAM
+
+        rows, network = self.shown[:SALIENCY_IMAGES], self.classifier.network.module
+        x, column = to_float(torch.tensor(self.marked[rows])), min(self.last, len(self.classifier.outputs.names) - 1)
+        layer = [module for module in network.modules() if isinstance(module, torch.nn.Conv2d)][-1]
+        with GradCAM(network, [layer]) as cam:
+            heat = cam(self.classifier.preprocess(x).requires_grad_(), [lambda scores: scores[column]] * len(x))
+        gradients = IntegratedGradients(self.classifier).attribute(x, target=column, internal_batch_size=len(x))
+        maps = {"Grad-CAM": heat[..., None], "Integrated Gradients": gradients.permute(0, 2, 3, 1).detach().numpy()}
+        maps["Uniform"] = np.ones_like(heat[..., None])
+        return {name: energy_inside(each, self.opacity[rows] > 0.1) for name, each in maps.items()}
+
+
+def contrast(images, plain, marked, opacity):
+    """How much more than in `plain` each mark's place stands out from what is around it, in the mark's colour."""
+    colour = ((marked / 255 - plain / 255) * opacity[..., None]).sum((1, 2), keepdims=True)
+    outline = opacity - gaussian_filter(opacity, opacity.shape[2] / 32, axes=(1, 2))
+    return float(((images / 255 - plain / 255) * outline[..., None] * colour).sum())
 
 
 def main():
     parser = command_line(__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
+    parser.add_argument("settings", nargs="*")
     parser.add_argument("--marks", nargs="+", choices=MARKS, default=list(MARKS))
     parser.add_argument("--cases", nargs="+", choices=["both", "mark", "ignored"], default=["both", "ignored"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--network", default="cnn")
-    options = parser.parse_args()
+    parser.add_argument("--parts", nargs="+", choices=["audit", "generator", "saliency"], default=["audit"])
+    options = parser.parse_intermixed_args()
 
     print(hardware())
-    print_header("Mark", "Case", "Seed", "True", "First mark", "Control", "Level", "Other marks", "Seconds")
-    for mark, case, seed in ((m, c, s) for m in options.marks for c in options.cases for s in options.seeds):
-        data, run = prepared(options, mark, case, seed)
-        shutil.rmtree(out := Path(f"{run}-audit"), ignore_errors=True)
-        began = time.perf_counter()
+    for number, (mark, case, seed) in enumerate(product(options.marks, options.cases, options.seeds)):
+        cells, trial = {"Mark": mark, "Case": case, "Seed": seed}, Trial(options, mark, case, seed)
         with quietly():
-            findings = audit(data=data, classifier=run, out=out, seed=seed)["findings"]
-        seconds, (truth, name) = time.perf_counter() - began, true_effect(mark, data, run, out)
-        marks = [each for each in findings if each["kind"] == "mark"]
-        first = next((each for each in marks if each["towards"] == name), None)
-        cells = [first[key] for key in ("changed", "control", "level")] if first else ["", "", ""]
-        others = (
-            f"{each['changed']:.2f} to {each['towards']} ({each['level']})" for each in marks if each is not first
-        )
-        print_row(mark, case, seed, truth, *cells, ", ".join(others), round(seconds))
+            for part in options.parts:
+                cells |= getattr(trial, part)()
+        if not number:
+            print_header(*cells)
+        print_row(*cells.values())
 
 
 if __name__ == "__main__":

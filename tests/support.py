@@ -20,6 +20,7 @@ TINY = {
     "follow_weight": 3,
     "edit_weight": 0,
     "twin_steps": 4,
+    "marks": False,
 }
 """Settings under which the default method takes moments."""
 SMALL = TINY | {"steps": 4, "twin_steps": 2, "test_images": 8}

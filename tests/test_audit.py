@@ -12,8 +12,10 @@ from pack_support import packed, put, saved
 from scipy import ndimage
 
 import cfx_dist
-from cfx_dist.auditing.interventions import inpaint, match_sharpness, match_tone, paste, swap_border
+from cfx_dist.auditing.interventions import cut_out, match_sharpness, match_tone, swap_border
+from cfx_dist.data.transforms import inpaint
 from cfx_dist.errors import UserError
+from cfx_dist.methods.marks import stamped
 
 SIDE, COUNT = 32, 360
 CENTRE = (slice(12, 20), slice(12, 20))
@@ -212,5 +214,5 @@ def test_an_image_that_is_its_own_donor_stays_and_a_mark_changes_nothing_beyond_
         assert torch.allclose(change(x, x), x, atol=1e-6)
     mask = torch.zeros(2, 1, height, width)
     mask[..., 2:4, 2:4] = 1
-    assert torch.equal(paste(x, donors, mask, 1, None)[..., 5:, :], x[..., 5:, :])
+    assert torch.equal(stamped(x, cut_out(donors, mask, 1, None))[..., 5:, :], x[..., 5:, :])
     assert torch.allclose(inpaint(torch.where(mask > 0, x, 0.3), mask), torch.tensor(0.3), atol=1e-5)

@@ -24,9 +24,9 @@ def test_the_demo_goes_from_phantoms_to_two_reports_and_their_counterfactuals(cl
     status, output = cfx("demo", "--out", tmp_path)
     assert status == 0, output
     assert_plain(output)
-    for name, label in demo.CLASSIFIERS.items():
-        assert f"labels: [{label}]" in (tmp_path / f"{name}-classifier/config.yaml").read_text()
-        assert json.loads((tmp_path / f"{name}-classifier/scores.json").read_text())["accuracy"] > 0.9
+    for name, data in demo.CLASSIFIERS.items():
+        assert str(tmp_path / data) in (tmp_path / f"{name}-classifier/config.yaml").read_text()
+        assert json.loads((tmp_path / f"{name}-classifier/scores.json").read_text())["accuracy"] > 0.7
         assert str(tmp_path / name / "report.html") in output and (tmp_path / name / "report.html").exists()
         assert len((tmp_path / name / "explained/results.csv").read_text().splitlines()) == 1 + 40
 

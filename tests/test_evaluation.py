@@ -15,7 +15,7 @@ from cfx_dist.evaluation.text import comparison_table, describe
 from cfx_dist.evaluation.verdict import AdviceContext, decide_verdict
 from cfx_dist.inference.torch_engine import TorchEngine
 from cfx_dist.papers.extras import ReportWithPapers
-from cfx_dist.runs.evaluate import Evaluator, choose_images
+from cfx_dist.runs.evaluate import Evaluator, choose_rows, images_at
 from cfx_dist.runs.export import open_generator
 from cfx_dist.storage.location import Location
 from cfx_dist.training.dist import DistEnv
@@ -49,11 +49,13 @@ def test_kernel_distance_is_near_zero_only_for_alike_sets():
     assert metrics.kernel_distance(first, second + 1) > 1
 
 
-def verdict_of(flips=1.0, confirmed=0.9, edit=0.05, images=100, agreement=0.95, training=5000):
+def verdict_of(flips=1.0, confirmed=0.9, edit=0.05, images=100, agreement=0.95, training=5000, by_marks=0):
     direction = {"from": "sick", "images": images, "twin_agreement": {"a": 0.99, "b": agreement}}
+    direction["flipped_by_marks"] = {"rate": by_marks}
     scores = {"flip_rate": flips, "confirmed_flip_rate": confirmed, "mean_edit": edit, "distance_to_real": 0.2}
     settings = {"follow_weight": 3, "consistency_weight": 1, "gate_weight": 0.2, "steps": 1000, "twin_steps": 600}
-    return decide_verdict(scores | {"images": 200, "directions": [direction]}, AdviceContext(training, settings))
+    scores |= {"images": 200, "directions": [direction], "artefacts": {}}
+    return decide_verdict(scores, AdviceContext(training, settings))
 
 
 @pytest.mark.parametrize(
@@ -62,6 +64,8 @@ def verdict_of(flips=1.0, confirmed=0.9, edit=0.05, images=100, agreement=0.95, 
         ({"flips": 0.95, "confirmed": 0.75, "images": 30, "agreement": 0.8}, "trustworthy", ""),
         ({"images": 20, "confirmed": 0}, "inconclusive", "300 held-out images"),
         ({"agreement": 0.79}, "inconclusive", "twin_steps=1800"),
+        ({"agreement": 0.5, "by_marks": 0.74}, "inconclusive", "twin_steps=1800"),
+        ({"agreement": 0.5, "by_marks": 0.75}, "trustworthy", ""),
         ({"flips": 0.8, "confirmed": 0.19}, "adversarial", "follow_weight=6"),
         ({"flips": 0.79, "confirmed": 0.19}, "doubtful", "consistency_weight=2"),
         ({"confirmed": 0.74, "training": 1000}, "doubtful", "4,000 images instead of 1,000"),
@@ -82,7 +86,11 @@ def test_a_twin_that_always_says_yes_confirms_nothing(generator_run):
 
     ctx, generator = open_generator(Location.of(generator_run), DistEnv())
     results = EvalResults(
-        TorchEngine(generator), {"yes": Yes()}, choose_images(ctx.classifier, ctx.test, 100), 0, SampleSizes()
+        TorchEngine(generator),
+        {"yes": Yes()},
+        images_at(ctx.test, choose_rows(ctx.classifier, ctx.test, 100)),
+        0,
+        SampleSizes(),
     )
     scores = flip_scores(results)
     assert not results.confirmed.any()
@@ -92,7 +100,7 @@ def test_a_twin_that_always_says_yes_confirms_nothing(generator_run):
 
 def test_a_direction_without_images_does_not_count_as_the_worse(generator_run):
     ctx, generator = open_generator(Location.of(generator_run), DistEnv())
-    engine, images = TorchEngine(generator), choose_images(ctx.classifier, ctx.test, 100)
+    engine, images = TorchEngine(generator), images_at(ctx.test, choose_rows(ctx.classifier, ctx.test, 100))
     positive = images[engine.predict_log_odds(images)[:, 0] > 0]
     scores = flip_scores(EvalResults(engine, {"same": generator.classifier}, positive, 0, SampleSizes()))
     assert scores["directions"][0]["images"] == 0

@@ -1,6 +1,6 @@
 """An audit: findings are discovered on training images, and measured on held-out ones."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, product
@@ -21,7 +21,7 @@ from cfx_dist.classifiers.frozen import Classifier
 from cfx_dist.classifiers.outputs import Outputs
 from cfx_dist.config.commands import AuditSettings
 from cfx_dist.data.loader import Loader
-from cfx_dist.errors import UserError
+from cfx_dist.nets.segmenter import Segmenter
 
 DISCOVERY_IMAGES = 256  # of each class
 MANY_CLASSES = 4  # Beyond these, each gets half as many images.
@@ -33,6 +33,7 @@ class Audit:
     findings: dict[str, Finding]  # by id, the largest `changed` first
     groups: list[dict[str, Any]]
     untested: list[str]
+    segmenter: Segmenter | None
 
     def summary(self) -> dict[str, Any]:
         findings = [{"id": name, **finding.summary()} for name, finding in self.findings.items()]
@@ -46,9 +47,9 @@ def run_audit(
     """`loaders` hold the held-out splits. Discovery runs the classifier in `precision`, and measuring in float32."""
     contrasts, rng = Contrast.all_of(classifier.outputs), np.random.default_rng(settings.seed)
     predict, rough, fewer = Predictor(classifier), Predictor(classifier, precision), 1 + (len(contrasts) > MANY_CLASSES)
-    most = settings.images or 200 // fewer
+    most, splits = settings.images or 200 // fewer, [loader.split for loader in loaders]
     held_out, seen = draw_cohort(loaders, predict, contrasts, most, "Classifying held-out images")
-    regions = read_regions(settings.region, loaders, held_out) if settings.region else None
+    regions = read_regions(settings.region, splits, held_out.places) if settings.region else None
     cohort = draw_cohort([train], rough, contrasts, DISCOVERY_IMAGES // fewer, "Classifying training images")[0]
     untested = [reason for contrast in contrasts for reason in _too_few(contrast, cohort, held_out)]
     searched = [
@@ -65,13 +66,14 @@ def run_audit(
                 findings.append(Finding("mark", [measurement], mark))
             console.progress("Testing marks", done, len(marks))
         # A mark that lies in the border would otherwise count twice.
-        if channels := [each.mark.channel for each in findings if each.mark and each.strongest.level != "none"]:
+        if channels := [each.mark.channel for each in removable_marks(findings) if each.mark]:
             clean = held_out.without(partial(segmenter.erase, channels=channels), predict)
 
     trials = [(kind, clean, _swap_of(change, clean)) for kind, change in PROPERTIES.items()]
     if regions is not None:
-        drawn = np.flatnonzero(regions.flatten(1).any(1).cpu())
-        trials.append(("region", held_out[drawn], _swap_outside(regions[drawn], held_out[drawn])))
+        drawn = np.flatnonzero(regions.any((1, 2)))
+        inside = torch.tensor(regions[drawn, None], device=train.device)
+        trials.append(("region", held_out[drawn], _swap_outside(inside, held_out[drawn])))
     for done, (output, (kind, images, swap)) in enumerate(product(classifier.outputs.scored, trials), 1):
         own = (contrast for contrast in contrasts if contrast.output == output)
         measured = [measure_property(swap, contrast, images, predict, most, rng) for contrast in own]
@@ -80,10 +82,8 @@ def run_audit(
         else:
             untested.append(f"{_id_of(kind, output, classifier.outputs)}: too few held-out images are left for it.")
         console.progress("Testing whole-image properties", done, len(classifier.outputs.scored) * len(trials))
-    if not findings:
-        raise UserError(" ".join(["Nothing could be tested.", *untested[: len(contrasts)]]))
 
-    labels = np.concatenate([loader.split.labels for loader in loaders])[: len(seen)]
+    labels = np.concatenate([split.labels for split in splits])[: len(seen)]
     groups = group_accuracy(classifier.outputs, train.split.manifest, labels, seen)
     findings.sort(key=lambda finding: -finding.strongest.changed.mean())
     numbers = count(1)
@@ -93,7 +93,13 @@ def run_audit(
         else _id_of(each.kind, each.strongest.contrast.output, classifier.outputs): each
         for each in findings
     }
-    return Audit(named, groups, untested)
+    return Audit(named, groups, untested, segmenter)
+
+
+def removable_marks(findings: Iterable[Finding]) -> list[Finding]:
+    """The marks that move the classifier, and that an image can do without."""
+    relied_on = (each for each in findings if each.strongest.level != "none")
+    return [each for each in relied_on if each.mark and not each.mark.is_part_of_the_scene]
 
 
 def _too_few(contrast: Contrast, train: Cohort, held_out: Cohort) -> Iterator[str]:

@@ -44,6 +44,11 @@ class Contrast:
         others = [name for index, name in self.outputs.class_names(self.output).items() if index != self.target]
         return others[0] if len(others) == 1 else ""
 
+    @property
+    def column(self) -> tuple[int, int]:
+        """Which of the log-odds speaks for the target class, and with which sign."""
+        return (self.target, 1) if self.outputs.kind == "softmax" else (self.output, 2 * self.target - 1)
+
     def classes(self, log_odds: np.ndarray) -> np.ndarray:
         return self.outputs.predicted_class(log_odds, self.output)
 
@@ -56,9 +61,8 @@ class Contrast:
 
     def margin(self, log_odds: np.ndarray) -> np.ndarray:
         """The log-odds of the target class."""
-        if self.outputs.kind == "softmax":
-            return np.nan_to_num(log_odds[:, self.target])
-        return np.nan_to_num(log_odds[:, self.output]) * (2 * self.target - 1)
+        column, sign = self.column
+        return np.nan_to_num(log_odds[:, column]) * sign
 
 
 @dataclass(frozen=True)

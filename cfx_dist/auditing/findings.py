@@ -11,9 +11,9 @@ from torch import Tensor
 
 from cfx_dist.auditing.cohorts import Cohort, Contrast, Predictor
 from cfx_dist.auditing.marks import Mark
-from cfx_dist.auditing.segmentation import Segmenter
 from cfx_dist.data.transforms import to_bytes
 from cfx_dist.evaluation.metrics import wilson_interval
+from cfx_dist.nets.segmenter import Segmenter
 
 LEVELS = {"strong": 0.25, "weak": 0.08}  # by which `changed` must exceed `control`
 LEAST_HOSTS, LEAST_DONORS = 20, 5

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from cfx_dist.data.transforms import blur
+from cfx_dist.data.transforms import blur, dilate, inpaint
 
 BORDER = 1 / 8  # of each side
 FEATHER = 1 / 64  # of the longer side
@@ -25,25 +24,8 @@ class Ink:
     colour: Tensor  # [1, C, 1, 1]
 
 
-def dilate(mask: Tensor, pixels: int) -> Tensor:
-    return F.max_pool2d(mask, 2 * pixels + 1, 1, pixels)
-
-
-def inpaint(x: Tensor, mask: Tensor) -> Tensor:
-    """`x` with `mask` filled in from its surroundings, by push-pull (Gortler et al., 1996)."""
-    known = 1 - mask
-    pyramid = [(x * known, known)]
-    while max(known.shape[2:]) > 1:
-        total, known = (F.avg_pool2d(level, 2, ceil_mode=True) for level in pyramid[-1])
-        pyramid.append((total, known))
-    filled = pyramid[-1][0] / known.clamp(min=1e-6)
-    for total, known in reversed(pyramid[:-1]):
-        filled = total + (1 - known) * F.interpolate(filled, known.shape[2:], mode="bilinear")
-    return filled
-
-
-def paste(x: Tensor, donors: Tensor, mask: Tensor, rim: int, ink: Ink | None) -> Tensor:
-    """`x` with what stands out from its surroundings in each donor's `mask` and the `rim` around it, at the same place.
+def cut_out(donors: Tensor, mask: Tensor, rim: int, ink: Ink | None) -> Tensor:
+    """What stands out from its surroundings in each donor's `mask` and the `rim` around it, as its opacity and paint.
 
     Where a mark is opaque it keeps its colour, as a label does, and elsewhere its contrast, as a shadow does.
     """
@@ -51,9 +33,9 @@ def paste(x: Tensor, donors: Tensor, mask: Tensor, rim: int, ink: Ink | None) ->
     detail, cover = donors - background, mask / 2
     if ink:
         towards = ink.colour - background
-        matte = (detail * towards).sum(1, keepdim=True) / (towards.square().mean(1, keepdim=True) + 1e-3) / x.shape[1]
+        matte = (detail * towards).mean(1, keepdim=True) / (towards.square().mean(1, keepdim=True) + 1e-3)
         cover = torch.where(matte > 0, matte.clamp(max=1), ink.opacity * mask)
-    return (x + detail + cover * (background - x)).clamp(0, 1)
+    return torch.cat([cover, detail + cover * background], 1)
 
 
 def swap_outside(x: Tensor, donors: Tensor, inside: Tensor) -> Tensor:

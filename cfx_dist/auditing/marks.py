@@ -10,10 +10,10 @@ from torch import Tensor
 
 from cfx_dist import console
 from cfx_dist.auditing.cohorts import BATCH, Cohort, Contrast, Predictor
-from cfx_dist.auditing.interventions import dilate, inpaint
 from cfx_dist.auditing.proposals import propose, usual_energy
-from cfx_dist.auditing.segmentation import Cutouts, Segmenter, shrink, train_segmenter
-from cfx_dist.data.transforms import to_float
+from cfx_dist.auditing.segmentation import Cutouts, train_segmenter
+from cfx_dist.data.transforms import dilate, inpaint, to_float
+from cfx_dist.nets.segmenter import Segmenter, shrink
 
 USUAL_IMAGES = 64
 ENOUGH = 96  # effective candidates, at which the screening of a class stops
@@ -26,6 +26,8 @@ FRAGMENT = 0.4  # of the median area, below which a mask is taken for a stray pi
 SAME_MARK = 0.3  # of the pixels of either group's masks, that lie at the other's
 # A piece of the scene itself, such as a chest wall, keeps its place, hardly stands out, and has a modest effect.
 ANATOMY_OVERLAP, ANATOMY_SALIENCE, ANATOMY_EFFECT = 0.18, 16.0, 0.3
+# One that passes for a mark keeps its place even more, and the segmenter cannot help finding it in the other classes.
+SCENE_OVERLAP, SCENE_ELSEWHERE = 0.33, 0.4
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Mark:
     channel: int  # the segmenter's
     examples: Cutouts  # every one in the class's training images, whatever its effect
     prevalence: float  # the share of those images that have it
+    is_part_of_the_scene: bool  # It is tested like any other, but never erased.
 
 
 def discover_marks(
@@ -51,7 +54,10 @@ def discover_marks(
         rows, taken = contrast.members(cohort.log_odds), list[Tensor]()
         if not (channels := [channel for channel, (own, _) in enumerate(groups) if own is contrast]):
             continue
-        masks = torch.cat([segmenter(to_float(batch)) for batch in cohort.images[rows].split(BATCH)])
+        masks, elsewhere = (
+            torch.cat([segmenter(to_float(batch)) > 0.5 for batch in cohort.images[some].split(BATCH)])
+            for some in (rows, contrast.others(cohort.log_odds)[:USUAL_IMAGES])
+        )
         for channel in channels:
             mask = masks[:, [channel]]
             areas = mask.sum((1, 2, 3)).cpu().numpy()
@@ -59,7 +65,9 @@ def discover_marks(
             if len(found) >= LEAST_GROUP and not any(_overlap(mask, other) or _overlap(other, mask) for other in taken):
                 taken.append(mask)
                 examples = Cutouts(cohort, rows[found], mask[found]).with_ink()
-                marks.append(Mark(contrast, channel, examples, len(found) / len(rows)))
+                common = elsewhere[:, channel].any((1, 2)).float().mean() > SCENE_ELSEWHERE * (areas > 0).mean()
+                scene = bool(common) and _fixedness(examples.masks) > SCENE_OVERLAP
+                marks.append(Mark(contrast, channel, examples, len(found) / len(rows), scene))
     return segmenter, marks
 
 

@@ -1,68 +1,34 @@
-"""An audit in words, as a page, and as a table of images."""
+"""An audit as a page, and as a table of images."""
 
 import csv
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy.ndimage import binary_dilation
 
 from cfx_dist.auditing.auditor import Audit
 from cfx_dist.auditing.findings import LEVELS, Finding
 from cfx_dist.auditing.marks import Mark
-from cfx_dist.auditing.segmentation import enlarge
 from cfx_dist.data.dataset import Split
 from cfx_dist.data.images import fit_image
 from cfx_dist.data.transforms import to_float
-from cfx_dist.evaluation.html import picture_uri, render_page
+from cfx_dist.evaluation.html import picture_uri
 from cfx_dist.inference.batch import as_text
 from cfx_dist.inference.visualize import image_grid
+from cfx_dist.nets.segmenter import enlarge
 
-CAVEAT = (
-    "A finding says what the classifier relies on. Whether that is a shortcut is for you to judge: a lesion is a mark "
-    "too. Finding nothing does not prove that it has no shortcut: only marks, the border, tone, sharpness and a given "
-    "region are tested."
-)
-CHANGES = {
-    "mark": "Adding this mark",
-    "border": "The border of a '{towards}' image",
-    "tone": "The brightness and colour of a '{towards}' image",
-    "sharpness": "The sharpness of a '{towards}' image",
-    "region": "What lies outside the region in a '{towards}' image",
-}
-CLOSE_UPS, CLOSE_UP_SIZE = 8, 96
+CLOSE_UPS, CLOSE_UP_SIZE = 8, 128
+OUTLINE, OUTLINE_GAP = np.array([255, 190, 0], np.uint8), 5
 COLUMNS = ("finding", "rank", "split", "image", "before", "after", "shift")
 
 
-def sentence(finding: Mapping[str, Any]) -> str:
-    change, source = CHANGES[finding["kind"]].format(towards=finding["towards"]), finding["from"]
-    return (
-        f"{change} turns {finding['changed']:.0%} of {f'{source!r} images' if source else 'the other images'} into "
-        f"'{finding['towards']}'. The control turns {finding['control']:.0%}."
-    )
-
-
-def describe_audit(summary: Mapping[str, Any]) -> str:
-    found = [each for each in summary["findings"] if each["level"] != "none"]
-    lines = ["The classifier relies on:" if found else "None of the tests changes the classifier's predictions."]
-    lines += [f"  {each['id']} ({each['level']}): {sentence(each)}" for each in found]
-    if others := [each["id"] for each in summary["findings"] if each["level"] == "none"]:
-        lines.append(f"Tested, with no effect beyond the control: {', '.join(others)}.")
-    lines += [f"Not tested: {reason}" for reason in summary["untested"]]
-    for worst in summary["groups"][:1]:
-        lines.append(
-            f"Lowest accuracy: {worst['accuracy']:.0%}, on {worst['images']} '{worst['true_class']}' images whose "
-            f"{worst['column']} is '{worst['value']}'."
-        )
-    return "\n".join([*lines, CAVEAT])
-
-
-def audit_page(audit: Audit, with_images: bool) -> str:
-    pictures = {name: _pictures(finding) for name, finding in audit.findings.items() if with_images}
-    return render_page(
-        "audit.html", audit=audit.summary(), pictures=pictures, sentence=sentence, caveat=CAVEAT, levels=LEVELS
-    )
+def audit_record(audit: Audit, with_images: bool) -> dict[str, Any]:
+    """All that a page shows of it."""
+    shown = {name: each for name, each in audit.findings.items() if with_images and each.strongest.level != "none"}
+    return audit.summary() | {"levels": LEVELS, "pictures": {name: _pictures(each) for name, each in shown.items()}}
 
 
 def _pictures(finding: Finding) -> dict[str, Any]:
@@ -80,16 +46,19 @@ def _pictures(finding: Finding) -> dict[str, Any]:
 
 
 def close_ups(mark: Mark) -> np.ndarray:
-    """The first training images that have the mark, side by side, each cut to a square around it."""
+    """The first training images that have the mark, side by side, each cut to a square around its outline."""
     examples, tiles = mark.examples[np.arange(min(CLOSE_UPS, len(mark.examples)))], []
     images = examples.cohort.images[examples.rows]
     for image, mask in zip(images.cpu().numpy(), enlarge(examples.masks, to_float(images)).cpu().numpy(), strict=True):
         low, high = np.quantile(np.argwhere(mask[0]), [0.03, 0.97], axis=0)
         side = int(np.clip(1.5 * (high - low).max(), max(image.shape[:2]) / 4, max(min(image.shape[:2]), 1)))
         top, left = np.clip((low + high - side) / 2, 0, np.subtract(image.shape[:2], side)).astype(int)
-        tiles.append(
-            fit_image(image[top : top + side, left : left + side], (CLOSE_UP_SIZE, CLOSE_UP_SIZE, 3), "stretch")
+        window, shape = np.s_[top : top + side, left : left + side], (CLOSE_UP_SIZE, CLOSE_UP_SIZE, 3)
+        tile, near = (
+            fit_image(each[window], shape, "stretch") for each in (image, 255 * mask[0, ..., None].astype("u1"))
         )
+        around = binary_dilation(near[..., 0] > 127, iterations=OUTLINE_GAP)
+        tiles.append(np.where((binary_dilation(around) & ~around)[..., None], OUTLINE, tile))
     return image_grid([tiles])
 
 

@@ -11,31 +11,16 @@ from torch.nn import functional as F
 
 from cfx_dist import console
 from cfx_dist.auditing.cohorts import Cohort
-from cfx_dist.auditing.interventions import Ink, dilate, inpaint, paste
-from cfx_dist.nets.unet import UNet
+from cfx_dist.auditing.interventions import Ink, cut_out
+from cfx_dist.data.transforms import dilate, inpaint
+from cfx_dist.methods.marks import stamped
+from cfx_dist.nets.segmenter import Segmenter, enlarge, shrink, shrink_factor
 
-WORKING_SIZE = 112  # Masks are found on images shrunk by a whole factor to about this.
 STEPS, STEPS_PER_GROUP, CROPS, LEARNING_RATE = 250, 50, 24, 8e-3
 PLACES = 4096
 CROP = 0.4  # of the longer side
 PASTED_COPIES, HOSTS = 2, 128
-LEAST_PIXELS, LARGEST = 4, 0.12  # of a mask, the second as a share of the image
-FAINT_LOGIT, GROWTH = -1.0, 8  # A mask grows by up to this many pixels into where the network is less sure.
 UNKNOWN_WEIGHT = 0.1  # of the rest of a marked image
-
-
-def shrink_factor(shape: Sequence[int]) -> int:
-    return max(round(max(shape) / WORKING_SIZE), 1)
-
-
-def shrink(x: Tensor) -> Tensor:
-    return F.avg_pool2d(x, shrink_factor(x.shape[2:]), ceil_mode=True)
-
-
-def enlarge(mask: Tensor, like: Tensor) -> Tensor:
-    """A mask of shrunk images, at the size of the images `like`."""
-    larger = F.interpolate(mask.float(), scale_factor=shrink_factor(like.shape[2:]))
-    return larger[..., : like.shape[2], : like.shape[3]]
 
 
 @dataclass(frozen=True)
@@ -53,8 +38,17 @@ class Cutouts:
     def __getitem__(self, some: np.ndarray) -> "Cutouts":
         return replace(self, rows=self.rows[some], masks=self.masks[some])
 
+    def layers(self) -> Tensor:
+        """The opacity and the paint of each, [N, 1 + C, H, W]."""
+        x = self.cohort.pixels(self.rows)
+        return cut_out(x, enlarge(self.masks, x), shrink_factor(x.shape[2:]), self.ink)
+
+    def backgrounds(self) -> Tensor:
+        x = self.cohort.pixels(self.rows)
+        return inpaint(x, enlarge(dilate(self.masks.float(), 1), x))
+
     def pasted_on(self, x: Tensor) -> Tensor:
-        return paste(x, self.cohort.pixels(self.rows), enlarge(self.masks, x), shrink_factor(x.shape[2:]), self.ink)
+        return stamped(x, self.layers())
 
     def with_ink(self) -> "Cutouts":
         """Fitted by least squares: the more transparent a mark is, the more it follows its background."""
@@ -66,25 +60,6 @@ class Cutouts:
         return replace(self, ink=Ink(opacity, colour.clamp(0, 1).view(1, -1, 1, 1)))
 
 
-class Segmenter(nn.Module):
-    def __init__(self, channels: int, marks: int) -> None:
-        super().__init__()
-        self.network = UNet(channels, marks)
-
-    @torch.no_grad()
-    def forward(self, x: Tensor) -> Tensor:
-        """bool [N, marks, h, w], of the shrunk images."""
-        logits = self.network(shrink(x))
-        masks = (logits > 0).float()
-        masks = masks * (masks.sum((2, 3), keepdim=True) >= LEAST_PIXELS)
-        for _ in range(GROWTH):
-            masks = dilate(masks, 1) * (logits > FAINT_LOGIT)
-        return (masks > 0) & (masks.mean((2, 3), keepdim=True) <= LARGEST)
-
-    def erase(self, x: Tensor, channels: list[int]) -> Tensor:
-        return inpaint(x, enlarge(dilate(self(x)[:, channels].amax(1, keepdim=True).float(), 1), x))
-
-
 def train_segmenter(groups: Sequence[tuple[Cutouts, np.ndarray]], rng: np.random.Generator) -> Segmenter:
     """A channel for each group of marks, which comes with the rows of the images that should lack it.
 
@@ -93,7 +68,7 @@ def train_segmenter(groups: Sequence[tuple[Cutouts, np.ndarray]], rng: np.random
     examples = [kind for marks, hosts in groups for kind in _examples(marks, hosts, rng)]
     device, (channels, *sides) = examples[0][0].device, examples[0][0].shape[1:]
     size = [min(math.ceil(CROP * max(sides) / 8) * 8, side) for side in sides]
-    torch.manual_seed(rng.integers(2**31))
+    torch.default_generator.manual_seed(int(rng.integers(2**31)))
     segmenter = Segmenter(channels, len(groups)).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimiser = torch.optim.AdamW(segmenter.parameters(), LEARNING_RATE, betas=(0.9, 0.99), fused=True)
     steps = STEPS + STEPS_PER_GROUP * len(groups)

@@ -6,7 +6,7 @@ from typing import Any
 
 from cfx_dist import console
 from cfx_dist.auditing.auditor import run_audit
-from cfx_dist.auditing.presentation import audit_page, describe_audit, image_table
+from cfx_dist.auditing.presentation import audit_record, image_table
 from cfx_dist.classifiers.factory import load_classifier
 from cfx_dist.classifiers.formats import PythonModel, check_weights
 from cfx_dist.classifiers.import_path import absolute
@@ -22,6 +22,8 @@ from cfx_dist.data.manifest import Manifest
 from cfx_dist.data.transforms import to_float
 from cfx_dist.distributed.storage_checks import require_persistent
 from cfx_dist.errors import UserError
+from cfx_dist.evaluation.html import render_page
+from cfx_dist.evaluation.text import describe_audit
 from cfx_dist.runs.directory import REPORT, RunInputs
 from cfx_dist.storage.checksums import write_checksums
 from cfx_dist.storage.location import Location
@@ -75,10 +77,12 @@ def _audit(settings: AuditSettings, model: PythonModel | None, env: DistEnv) -> 
     result = run_audit(
         classifier.accelerated(to_float(train.first(16).images), precision), train, held_out, settings, precision
     )
+    if not result.findings:
+        raise UserError(" ".join(["Nothing could be tested.", *result.untested[:2]]))
     AUDIT_RECORD.write(
         out, {**result.summary(), "settings": asked, **asdict(inputs)}
     )  # first, since it claims the folder
     (out / IMAGES).write(image_table(result, splits[1:]))
-    (out / REPORT).write(audit_page(result, settings.report_images))
+    (out / REPORT).write(render_page("audit.html", audit=audit_record(result, settings.report_images)))
     write_checksums(out, [IMAGES, REPORT])
     return AUDIT_RECORD.read(out)

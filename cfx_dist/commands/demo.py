@@ -18,15 +18,15 @@ if TYPE_CHECKING:
 
 PACKING = PackSettings(size="64")
 TRAINING: dict[str, dict[str, Any]] = {"classifier": {}, "joint": {"steps": 600}}  # by recipe
-# Both classifiers predict an effusion. The cheat was taught the corner tag, which goes with it nine times in ten.
-CLASSIFIERS = {"honest": "effusion", "cheat": "tag"}
+# The data that each learns from. The letter goes with an effusion in the cheat's alone.
+CLASSIFIERS = {"honest": "lessons", "cheat": "shards"}
 
 
 def demo(out: str) -> None:
     folder = Location.of(out)
-    console.say("Drawing chest phantoms. In most of them, a corner tag goes with fluid at the lung base.")
-    pack("phantom-tagged", folder / "shards", PACKING)
-    pack("phantom-independent", folder / "lessons", PACKING.replace(seed=1))
+    console.say("Drawing chest phantoms. In nearly all, a letter somewhere goes with fluid at the lung base.")
+    pack("phantom-lettered", folder / "shards", PACKING)
+    pack("phantom-lettered-independent", folder / "lessons", PACKING.replace(seed=1))
     with cluster.connected():
         from cfx_dist.distributed.ray_train import on_one_worker
 
@@ -35,7 +35,7 @@ def demo(out: str) -> None:
         ExplainJob(
             str(folder / name), [str(folder / "shards")], str(folder / name / "explained"), ExplainSettings()
         ).run()
-    console.say("\nBoth classifiers are accurate. See which one looks at the lung, and which at the tag:")
+    console.say("\nBoth classifiers are accurate. See which one reads the letter as well as the lung:")
     for name in CLASSIFIERS:
         console.say(str(folder / name / "report.html"))
 
@@ -47,8 +47,8 @@ def _train(folder: Location, training: dict[str, dict[str, Any]], env: "DistEnv"
         places = {"data": str(folder / data), "out": str(folder / out)}
         return run_here(load_settings(recipe, places | training[recipe] | settings), env=env)
 
-    for name, label in CLASSIFIERS.items():
+    for name, data in CLASSIFIERS.items():
         console.say(f"\nThe {name} classifier, and a generator that explains it:")
-        run("classifier", "lessons", f"{name}-classifier", labels=label)
+        run("classifier", data, f"{name}-classifier")
         classifier = {"path": str(folder / f"{name}-classifier"), "names": "clear,effusion"}
         console.say(describe(run("joint", "shards", name, classifier=classifier)))

@@ -22,9 +22,9 @@ from cfx_dist.papers.autoencoder import open_autoencoder
 from cfx_dist.papers.extras import ReportWithPapers
 from cfx_dist.papers.prototype_search import search_baseline
 from cfx_dist.runs.directory import REPORT, SCORES, RunDir
-from cfx_dist.runs.evaluate import Evaluator
+from cfx_dist.runs.evaluate import Evaluator, findings_of
 from cfx_dist.runs.export import exported, open_generator, trace_classifier
-from cfx_dist.runs.stages import with_gradient
+from cfx_dist.runs.stages import audited, with_gradient
 from cfx_dist.storage.location import Location, is_stray
 from cfx_dist.storage.output_folders import COMPARISON, RUN_RECORD, locked
 from cfx_dist.training.dist import DistEnv
@@ -102,11 +102,12 @@ def compare(runs: Sequence[Location], out: Location, options: EvaluateSettings, 
 
     loader, table = Loader(held_out, env.device, ctx.settings.loader, cache_gb=0), dict[str, Scores]()
     evaluator = Evaluator.prepare(ctx, loader, ctx.out, download=options.download)
-    report = ReportWithPapers(ctx.generator_settings)
+    report = ReportWithPapers(ctx.generator_settings, audit := audited(ctx)[1])
     for label, (generator, settings) in methods.items():
         console.say(f"{label}:")
         show = partial(report.add_plane if table else report.add, method=label)
         table[label] = evaluator.scores(generator, settings, None if isinstance(generator, Baseline) else show, realism)
+    table[labels[0]] |= findings_of(audit)
     page = report.render(table, read_history(runs[0]))
     for earlier in (REPORT, SCORES):  # which must not outlast their comparison
         (out / earlier).delete()

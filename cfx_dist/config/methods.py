@@ -71,6 +71,8 @@ class AutoencoderSettings(RunSettings):
 
 
 class ResidualSettings(AutoencoderSettings, GeneratorSettings):
+    marks: Auto[bool]
+    """Audit the classifier first, and let edits erase and paste the marks that it relies on. Default: true."""
     trunk_width: Auto[Annotated[int, Field(gt=0, multiple_of=8)]]
     """Channels of the prior and of the residual."""
     trunk_blocks: Auto[PositiveInt]
@@ -106,6 +108,7 @@ class ResidualSettings(AutoencoderSettings, GeneratorSettings):
     def defaults(cls, data: DataInfo, given: Mapping[str, Any]) -> dict[str, Any]:
         large = data.size > SMALL_SIZE
         return super().defaults(data, given) | {
+            "marks": True,
             "detail_bands": 3 if large else 0,
             "clipping_weight": 30.0 if large else 0.0,
             "clipping_limit": 0.02 if large else 1.0,

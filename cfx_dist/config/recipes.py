@@ -98,9 +98,10 @@ def restore_settings(stored: Mapping[str, Any], overrides: Mapping[str, Any]) ->
 
 
 def added_since(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that a run's or a sweep's `stored` settings imply, if they are of format 1."""
+    """The values that a run's or a sweep's `stored` settings imply, if they are from before those could be set."""
     keys = settings_class(stored.get("method")).dotted_keys()
-    return {} if "effort" in stored else {key: value for key, value in FORMAT_1.items() if key in keys}
+    implied = ({} if "effort" in stored else FORMAT_1) | ({} if "marks" in stored else {"marks": False})
+    return {key: value for key, value in implied.items() if key in keys}
 
 
 def read_recipe(recipe: str | os.PathLike[str]) -> dict[str, Any]:

@@ -131,6 +131,8 @@ class GeneratorSettings(RunSettings):
     """The twins see images shrunk to this side, or with 0, as packed. Default: 64 at low effort above 96 px."""
     test_images: PositiveInt = 2000
     """Score on at most this many held-out images."""
+    region: PathText | None = None
+    """Where the evidence ought to lie: an image that is white there, or `mask` for the masks of `cfx pack --masks`."""
     report_images: bool = True
     """With `false`, the report and TensorBoard hold no picture made from the data."""
 

@@ -37,3 +37,25 @@ def blur(x: Tensor, sigma: Tensor) -> Tensor:
         return weights / weights.sum(-1, keepdim=True)
 
     return kernel(x.shape[2]) @ x @ kernel(x.shape[3]).mT
+
+
+def dilate(mask: Tensor, pixels: int) -> Tensor:
+    """For masks from 0 to 1. Pooling is several times slower on a CPU."""
+    for _ in range(pixels):
+        wide = F.pad(mask, (1, 1, 1, 1))
+        rows = wide[..., :-2, :].maximum(wide[..., 1:-1, :]).maximum(wide[..., 2:, :])
+        mask = rows[..., :-2].maximum(rows[..., 1:-1]).maximum(rows[..., 2:])
+    return mask
+
+
+def inpaint(x: Tensor, mask: Tensor) -> Tensor:
+    """`x` with `mask` filled in from its surroundings, by push-pull (Gortler et al., 1996)."""
+    known = 1 - mask
+    pyramid = [(x * known, known)]
+    while max(known.shape[2:]) > 1:
+        total, known = (F.avg_pool2d(level, 2, ceil_mode=True) for level in pyramid[-1])
+        pyramid.append((total, known))
+    filled = pyramid[-1][0] / known.clamp(min=1e-6)
+    for total, known in reversed(pyramid[:-1]):
+        filled = total + (1 - known) * F.interpolate(filled, known.shape[2:], mode="bilinear")
+    return filled

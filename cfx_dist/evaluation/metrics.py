@@ -37,6 +37,12 @@ def newly_clipped(images: np.ndarray, counterfactuals: np.ndarray) -> np.ndarray
     return clipped.any(3).mean((1, 2))
 
 
+def energy_inside(edits: np.ndarray, regions: np.ndarray) -> float:
+    """The share of the squared `edits` [N, H, W, C] inside `regions` [N, H, W], over the images that have one."""
+    energy = np.nan_to_num(np.square(edits).sum(3))
+    return float(energy[regions].sum() / max(energy[regions.any((1, 2))].sum(), 1e-12))
+
+
 def through_jpeg(images: np.ndarray) -> np.ndarray:
     def one(image: np.ndarray) -> np.ndarray:
         stream = io.BytesIO()

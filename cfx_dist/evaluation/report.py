@@ -13,6 +13,7 @@ from cfx_dist.evaluation.html import data_uri, picture_uri, render_page
 from cfx_dist.evaluation.results import EvalResults
 from cfx_dist.evaluation.scores import Scores
 from cfx_dist.evaluation.text import COMPARED, METRIC_TABLE, VERDICT_SUBJECT
+from cfx_dist.evaluation.verdict import ARTEFACTS
 from cfx_dist.inference.visualize import difference_map
 
 EXAMPLES, FAILURES, SLIDERS = 6, 4, 4
@@ -22,8 +23,9 @@ STOPS = np.linspace(0, 1, 11).clip(0.02, 0.98)
 class Report:
     """Takes each output's pictures as it is scored, so that its results need not be kept."""
 
-    def __init__(self, settings: GeneratorSettings) -> None:
+    def __init__(self, settings: GeneratorSettings, audit: Mapping[str, Any] | None = None) -> None:
         self.settings, self.student = settings, False
+        self.audit = {**audit, "pictures": {}} if audit and not settings.report_images else audit
         self.sections: list[dict[str, Any]] = []
 
     def add(self, scores: Scores, results: EvalResults) -> None:
@@ -36,6 +38,7 @@ class Report:
         return render_page(
             "report.html",
             **more,
+            audit=self.audit,
             scores=next(iter(table.values())),
             sections=self.sections,
             measures=METRIC_TABLE,
@@ -58,7 +61,7 @@ def _section(scores: Scores, results: EvalResults, with_images: bool) -> dict[st
         return section
     # One colour scale for the whole section, so that its maps can be compared.
     full = max(float(np.quantile(np.abs(np.nan_to_num(results.result.edits[:200])).max((1, 2, 3)), 0.5)), 0.02)
-    failed = ~results.result.reached | (results.testable & ~results.confirmed)
+    failed = ~results.result.reached | results.has_artefact | (results.testable & ~results.confirmed)
     return section | {
         "full": round(255 * full),
         "sliders": [_slider(results, row, full) for row in example_rows(results, SLIDERS)],
@@ -87,7 +90,9 @@ def _subject(results: EvalResults, row: int) -> str:
 def _example(results: EvalResults, row: int, full: float) -> dict[str, str]:
     result = results.result
     outcome = "confirmed" if results.confirmed[row] else "flipped, not confirmed"
-    if not result.reached[row] or not results.testable[row]:
+    if found := [ARTEFACTS[name] for name, failed in results.artefacts.items() if failed[row]]:
+        outcome = f"flipped, but {' and '.join(found)}"
+    if not result.reached[row] or not (results.testable[row] or found):
         outcome = "flipped" if result.reached[row] else "did not flip"
     return {
         "id": f"Image {row + 1}",

@@ -9,6 +9,8 @@ import numpy as np
 from torch import nn
 
 from cfx_dist.classifiers.outputs import logit, sigmoid, take
+from cfx_dist.evaluation.artefacts import ArtefactTests
+from cfx_dist.inference.engine import apply_edit
 from cfx_dist.inference.strength_search import Result, explain_batch
 from cfx_dist.inference.torch_engine import TorchEngine
 
@@ -43,6 +45,7 @@ class EvalResults:
         images: np.ndarray,
         output: int,
         samples: SampleSizes,
+        artefact_tests: ArtefactTests | None = None,
     ) -> None:
         self.engine, self.images, self.output, self.samples = engine, images, output, samples
         self.outputs, self.class_names = engine.outputs, engine.outputs.class_names(output)
@@ -55,6 +58,17 @@ class EvalResults:
         self.confirmed = self.result.reached & self.testable
         for network in surrogates.values():
             self.confirmed &= self.predicted_class(engine.run(network, self.result.counterfactuals)) == self.wanted
+        # Marks are cut from real images with no help from the classifier, so a flip by them alone confirms itself.
+        self.by_marks, edits = np.zeros(len(images), bool), self.result.edits
+        if len(marks := self.result.one_pass.mark_edits):
+            marks = marks * self.result.strength.clip(max=1)[:, None, None, None]
+            images, edits = apply_edit(images, marks), edits - marks
+            marked = self.predicted_class(engine.predict_log_odds(images))
+            self.by_marks = self.result.reached & (marked == self.wanted)
+        self.artefacts = artefact_tests.failures(images, edits) if artefact_tests else {}
+        self.has_artefact = np.any([np.zeros(len(images), bool), *self.artefacts.values()], 0)
+        self.testable |= self.by_marks
+        self.confirmed = (self.confirmed | self.by_marks) & ~self.has_artefact
 
     def predicted_class(self, log_odds: np.ndarray) -> np.ndarray:
         return self.outputs.predicted_class(log_odds, self.output)

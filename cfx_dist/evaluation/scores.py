@@ -71,6 +71,7 @@ def flip_scores(results: EvalResults) -> Scores:
                 "flipped": metrics.wilson_interval(result.reached[rows]),
                 "testable": int(results.testable[rows].sum()),
                 "confirmed": metrics.wilson_interval(results.confirmed[rows & results.testable]),
+                "flipped_by_marks": metrics.wilson_interval(results.by_marks[rows]),
                 "twin_agreement": {surrogate: interval["rate"] for surrogate, interval in agreement.items()},
             }
         )
@@ -87,6 +88,7 @@ def flip_scores(results: EvalResults) -> Scores:
         "l1": float(change.mean() * change[0].size),
         "edit_area": float((change.max(-1) > metrics.VISIBLE).mean()) if change.ndim == 4 else None,
         "newly_clipped": float(metrics.newly_clipped(images, counterfactuals).mean()) if change.ndim == 4 else None,
+        "artefacts": {name: float(failed.mean()) for name, failed in results.artefacts.items()},
         "distance_to_real": _distance_to_real(results),
         "directions": directions,
     }

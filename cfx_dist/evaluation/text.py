@@ -1,4 +1,4 @@
-"""Scores in words and as text tables. Needs no torch."""
+"""Findings and scores in words and as text tables. Needs no torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,6 +6,18 @@ from typing import Any
 
 VERDICT_SUBJECT = "the counterfactuals"
 NOT_THE_CLASSIFIER = "The verdict is not on the classifier. Whether it relies on the right things is for you to judge."
+CAVEAT = (
+    "A finding says what the classifier relies on. Whether that is a shortcut is for you to judge: a lesion is a mark "
+    "too. Finding nothing does not prove that it has no shortcut: only marks, the border, tone, sharpness and a given "
+    "region are tested."
+)
+CHANGES = {
+    "mark": "Adding this mark",
+    "border": "The border of a '{towards}' image",
+    "tone": "The brightness and colour of a '{towards}' image",
+    "sharpness": "The sharpness of a '{towards}' image",
+    "region": "What lies outside the region in a '{towards}' image",
+}
 
 
 @dataclass(frozen=True)
@@ -23,9 +35,10 @@ class Metric:
 # fmt: off
 METRIC_TABLE = [
     Metric("flip_rate", "Flipped", ".1%", "The classifier gave the other answer for the redrawn image."),
-    Metric("confirmed_flip_rate", "Confirmed", ".1%", "Two independent networks did too. The worse direction counts."),
+    Metric("confirmed_flip_rate", "Confirmed", ".1%", "The twins did too, with no artefact. The lower rate counts."),
     Metric("mean_edit", "Mean edit", ".3f", "The average change of a value. For a pixel, black to white is 1."),
     Metric("edit_area", "Area edited", ".0%", "The share of pixels that changed by more than ten grey levels."),
+    Metric("edit_in_region", "Edit inside the region", ".0%", "The share of the squared edit that lies there."),
     Metric("newly_clipped", "Newly clipped", ".2%", "The share of pixels that the edit took to black or white."),
     Metric("consistency_r2", "Consistency R²", ".3f", "How exactly a requested probability is met; 1 is perfect."),
     Metric("consistency_r2_one_pass", "R², one pass", ".2f", "The same without adjusting the edit's strength."),
@@ -47,12 +60,36 @@ HEADLINES = [
 ]
 
 
+def sentence(finding: Mapping[str, Any]) -> str:
+    change, source = CHANGES[finding["kind"]].format(towards=finding["towards"]), finding["from"]
+    return (
+        f"{change} turns {finding['changed']:.0%} of {f'{source!r} images' if source else 'the other images'} into "
+        f"'{finding['towards']}'. The control turns {finding['control']:.0%}."
+    )
+
+
+def describe_audit(summary: Mapping[str, Any]) -> str:
+    found = [each for each in summary["findings"] if each["level"] != "none"]
+    lines = ["The classifier relies on:" if found else "None of the tests changes the classifier's predictions."]
+    lines = lines if summary["findings"] else ["The audit could test nothing."]
+    lines += [f"  {each['id']} ({each['level']}): {sentence(each)}" for each in found]
+    if others := [each["id"] for each in summary["findings"] if each["level"] == "none"]:
+        lines.append(f"Tested, with no effect beyond the control: {', '.join(others)}.")
+    lines += [f"Not tested: {reason}" for reason in summary["untested"]]
+    for worst in summary.get("groups", [])[:1]:
+        lines.append(
+            f"Lowest accuracy: {worst['accuracy']:.0%}, on {worst['images']} '{worst['true_class']}' images whose "
+            f"{worst['column']} is '{worst['value']}'."
+        )
+    return "\n".join([*lines, CAVEAT])
+
+
 def describe(scores: Mapping[str, Any]) -> str:
     """What a finished run prints."""
     if "verdict" not in scores:
         shown = {key: value for key, value in scores.items() if isinstance(value, float)}
         return "\n".join(f"Held-out {key.replace('_', ' ')}: {value:.4g}" for key, value in shown.items())
-    lines = []
+    lines = [describe_audit(scores)] if "findings" in scores else []
     for output in scores["outputs"]:
         subject = f" for {output['output']}" if len(scores["outputs"]) > 1 else ""
         lines += [

@@ -11,6 +11,8 @@ LEAST_AGREEMENT = 0.8
 ADVERSARIAL_FLIPS, ADVERSARIAL_CONFIRMED = 0.8, 0.2
 TRUSTED_FLIPS, TRUSTED_CONFIRMED, TRUSTED_DISTANCE = 0.95, 0.75, 0.6
 AMPLE_DATA = 4000
+ARTEFACTS = {"noise": "noisy", "foreign": "unlike any real image", "burnt": "burnt to black or white"}
+NOTABLE_ARTEFACTS = 0.05
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,9 @@ def _decide(scores: dict[str, Any], context: AdviceContext) -> tuple[str, list[t
     flips, confirmed = scores["flip_rate"], scores["confirmed_flip_rate"]
     size = scores["mean_edit"] / (scores["distance_to_real"] or math.inf)
     flipping = f"The classifier changed its answer for {flips:.0%} of the redrawn images"
-    confirming = f"Two independent networks saw the same change in {confirmed:.0%}, in the worse direction"
+    by_marks = any(direction["flipped_by_marks"]["rate"] for direction in scores["directions"])
+    witnesses = "Two networks distilled from it" + ", or the marks by themselves," * by_marks
+    confirming = f"{witnesses} confirmed {confirmed:.0%}, in the direction with the lower rate"
     sizing = f"The edits are {size:.0%} as large as swapping in another real image"
     if "follow_weight" in (context.settings or {}):
         realistic = _more_data(context) or f"Try {_scaled(context, 2, 'follow_weight', 'steps')}."
@@ -43,11 +47,15 @@ def _decide(scores: dict[str, Any], context: AdviceContext) -> tuple[str, list[t
         realistic = f"Try {_scaled(context, 2, 'reconstruction_weight', 'steps')}."
     else:
         realistic = "Train the `joint` recipe, whose edits have to follow how real images differ."
+    artefacts = [
+        (f"{share:.0%} of the redrawn images are {ARTEFACTS[name]}, and do not count as confirmed.", "")
+        for name, share in scores["artefacts"].items()
+        if share >= NOTABLE_ARTEFACTS
+    ]
     if flips >= ADVERSARIAL_FLIPS and confirmed < ADVERSARIAL_CONFIRMED:
-        reason = f"{flipping}, but two independent networks saw that change in only {confirmed:.0%}"
-        return "adversarial", [
-            (f"{reason}. The edits fool the classifier; they do not show what it looks for.", realistic)
-        ]
+        reason = f"{flipping}, but only {confirmed:.0%} were confirmed"
+        fooling = f"{reason}. The edits fool the classifier; they do not show what it looks for."
+        return "adversarial", [(fooling, realistic), *artefacts]
 
     faults = []
     if flips < TRUSTED_FLIPS:
@@ -59,8 +67,8 @@ def _decide(scores: dict[str, Any], context: AdviceContext) -> tuple[str, list[t
         fix = f"Try {_scaled(context, 2, 'gate_weight', 'edit_weight', 'steps')}."
         faults.append((f"{sizing}. From {TRUSTED_DISTANCE:.0%} on, they change too much to single anything out.", fix))
     if faults:
-        return "doubtful", faults
-    return "trustworthy", [(f"{reason}.", "") for reason in (flipping, confirming, sizing)]
+        return "doubtful", faults + artefacts
+    return "trustworthy", [(f"{reason}.", "") for reason in (flipping, confirming, sizing)] + artefacts
 
 
 def _unjudgeable(scores: dict[str, Any], context: AdviceContext) -> list[tuple[str, str]]:
@@ -71,6 +79,8 @@ def _unjudgeable(scores: dict[str, Any], context: AdviceContext) -> list[tuple[s
             needed = math.ceil(LEAST_IMAGES * scores["images"] / max(count, 1))
             fix = f"Score on about {needed:,} held-out images or more: pack a larger test split."
             doubts.append((f"Only {count} held-out images start as '{name}'; {LEAST_IMAGES} are needed.", fix))
+        elif direction["flipped_by_marks"]["rate"] >= TRUSTED_CONFIRMED:
+            continue  # The surrogates are not needed, and cannot see a small mark that has no fixed place.
         elif (agreement := min(direction["twin_agreement"].values())) < LEAST_AGREEMENT:
             reason = (
                 f"One of the two checking networks agrees with the classifier on only {agreement:.0%} of real "

@@ -17,6 +17,7 @@ INPUTS = ("image", "target", "output")
 OUTPUTS = ("counterfactual", "edit", "before", "after")
 INNER = ("before_log_odds", "after_log_odds", "goal_log_odds", "moved_output")
 """Named values inside the graph, which the strength search reads."""
+MARKS = ("mark_edit", "mark_amount")  # two more, in a file whose generator erases and pastes marks
 Rows = TypeVar("Rows")
 
 
@@ -45,6 +46,8 @@ class Generation:
     after: np.ndarray
     goal: np.ndarray
     output: np.ndarray
+    mark_edits: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))  # the marks' part of `edits`
+    mark_amounts: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))  # 1 for whole marks
     out_of_time: np.ndarray = field(default_factory=lambda: np.empty(0, bool))  # for an engine with a time limit
 
 

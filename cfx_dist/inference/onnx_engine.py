@@ -17,6 +17,7 @@ from cfx_dist.inference.engine import (
     FORMAT_VERSION,
     INNER,
     INPUTS,
+    MARKS,
     METADATA_KEY,
     OUTPUTS,
     Generation,
@@ -67,7 +68,9 @@ class OnnxEngine:
                 f"{name} does not contain its classifier. Pass the function that it was trained against: "
                 "Explainer(model, classifier=function), or `cfx explain --classifier module:function`."
             )
-        self.model.graph.output.extend(value for value in self.model.graph.value_info if value.name in INNER)
+        inner = [value for value in self.model.graph.value_info if value.name in INNER + MARKS]
+        self.model.graph.output.extend(inner)
+        self.marks = MARKS if any(value.name in MARKS for value in inner) else ()
         self.gpu, self.cores = choose_gpu(device), threads or usable_cores()
         self.on_gpu = self.gpu is not None
         self.batch_size = min(max(PIXELS_PER_BATCH[self.on_gpu] // math.prod(self.card.shape[:2]), 1), 1024)
@@ -113,11 +116,11 @@ class OnnxEngine:
     def _generate(self, session: Any, *arrays: np.ndarray) -> Generation:
         feeds = dict(zip(INPUTS, arrays, strict=True))
         if self.card.classifier_inside:
-            return Generation(*session.run([*OUTPUTS[:2], *INNER], feeds))
+            return Generation(*session.run([*OUTPUTS[:2], *INNER, *self.marks], feeds))
         before = self._external_log_odds(feeds["image"])
         feeds["before"] = self.outputs.to_value(before)
-        counterfactuals, edits, goal, moved = session.run([*OUTPUTS[:2], *INNER[2:]], feeds)
-        return Generation(counterfactuals, edits, before, self._external_log_odds(counterfactuals), goal, moved)
+        counterfactuals, edits, *rest = session.run([*OUTPUTS[:2], *INNER[2:], *self.marks], feeds)
+        return Generation(counterfactuals, edits, before, self._external_log_odds(counterfactuals), *rest)
 
     def _external_log_odds(self, images: np.ndarray) -> np.ndarray:
         assert self.external is not None

@@ -23,7 +23,7 @@ from cfx_dist.classifiers.probes import as_probe, probe_images
 from cfx_dist.config.commands import Precision
 from cfx_dist.data.transforms import to_float
 from cfx_dist.errors import UserError, first_line
-from cfx_dist.inference.engine import CHECKSUM_KEY, INNER, INPUTS, METADATA_KEY, OUTPUTS, ModelCard
+from cfx_dist.inference.engine import CHECKSUM_KEY, INNER, INPUTS, MARKS, METADATA_KEY, OUTPUTS, ModelCard
 from cfx_dist.inference.onnx_engine import OnnxEngine
 from cfx_dist.inference.torch_engine import CounterfactualGraph, GeneratorGraph, TorchEngine
 from cfx_dist.methods.base import Generator
@@ -49,18 +49,19 @@ def export_generator(
     with torch.no_grad():
         prepared = classifier.preprocess(to_float(example)).contiguous()
         width = classifier.network(prepared).shape[1]
+    marks = MARKS if getattr(generator, "marks", None) else ()
     exported = _halved(generator) if precision == "fp16" else generator
 
     if network is None:
         before = torch.full((2, len(card.outputs.names)), 0.5, device=engine.device)
         graph: CounterfactualGraph = GeneratorGraph(exported, classifier)
-        model = _trace(graph, [*inputs, before], [*INPUTS, "before"], [*OUTPUTS[:2], *INNER[2:]])
+        model = _trace(graph, [*inputs, before], [*INPUTS, "before"], [*OUTPUTS[:2], *INNER[2:], *marks])
     else:
         network = _for_gpus(network)
         graph = CounterfactualGraph(exported, _Placeholder(classifier.preprocess, classifier.readout, width))
-        model = _trace(graph, inputs, INPUTS, [*OUTPUTS, *INNER], max(OPSET, default_opset(network)))
+        model = _trace(graph, inputs, INPUTS, [*OUTPUTS, *INNER, *marks], max(OPSET, default_opset(network)))
         model = splice(model, network)
-    for value in [value for value in model.graph.output if value.name in INNER]:
+    for value in [value for value in model.graph.output if value.name in INNER + MARKS]:
         model.graph.output.remove(value)
         model.graph.value_info.append(value)
     if network is None:
@@ -151,8 +152,9 @@ def _halved(generator: Generator) -> Generator:
     """A copy whose layers compute in float16. The classifier stays float32, so that its predictions stay its own."""
     shared = (generator.classifier, generator.task)
     halved = copy.deepcopy(generator, {id(part): part for part in shared})
-    for layer in halved.modules():
-        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear | nn.BatchNorm2d):
+    for name, layer in halved.named_modules():
+        exact = name.startswith("marks.")  # Rounding would move the edges of their masks.
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear | nn.BatchNorm2d) and not exact:
             layer.half().register_forward_pre_hook(lambda _, inputs: inputs[0].half())
     return halved
 

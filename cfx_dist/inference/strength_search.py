@@ -87,7 +87,9 @@ def _search(engine: Engine, images: np.ndarray, result: Result) -> Result:
     rows = np.flatnonzero(~reached & (direction != 0))
     strongest = np.full_like(tried, STRONGEST)
     if engine.clipping_limit < 1:
-        strongest[rows] = _strongest_unclipped(images[rows], first.edits[rows], engine.clipping_limit)
+        marks = first.mark_edits[rows] if len(first.mark_edits) else np.zeros(1, np.float32)
+        start = apply_edit(images[rows], marks)
+        strongest[rows] = _strongest_unclipped(start, first.edits[rows] - marks, engine.clipping_limit)
     for _ in range(TRIES - 1):
         short, far = rows[error[rows] < 0], rows[error[rows] >= 0]
         low[short], low_error[short], high[far], high_error[far] = tried[short], error[short], tried[far], error[far]
@@ -96,7 +98,7 @@ def _search(engine: Engine, images: np.ndarray, result: Result) -> Result:
             break
         step = _next_strength(at_zero[rows], low[rows], low_error[rows], high[rows], high_error[rows])
         tried[rows] = np.minimum(step, strongest[rows])
-        candidates = apply_edit(images[rows], _scaled(first.edits[rows], tried[rows]))
+        candidates = apply_edit(images[rows], _scaled(first, rows, tried[rows]))
         log_odds = engine.predict_log_odds(candidates)
         error[rows] = overshoot(log_odds, rows)
         reached[rows] = has_reached(outputs, log_odds, target[rows], output[rows], result.wanted[rows])
@@ -109,7 +111,7 @@ def _search(engine: Engine, images: np.ndarray, result: Result) -> Result:
     edits = first.edits
     if (changed := strength != 1).any():
         edits = edits.copy()
-        edits[changed] = _scaled(edits[changed], strength[changed])
+        edits[changed] = _scaled(first, changed, strength[changed])
         if images.dtype == np.uint8:
             edits[changed] = edits[changed].clip(-(images[changed] / 255), 1 - images[changed] / 255)
     after = outputs.to_value(after)
@@ -118,8 +120,14 @@ def _search(engine: Engine, images: np.ndarray, result: Result) -> Result:
     )
 
 
-def _scaled(edits: np.ndarray, strength: np.ndarray) -> np.ndarray:
-    return edits * strength.reshape(-1, *[1] * (edits.ndim - 1))
+def _scaled(first: Generation, rows: np.ndarray, strength: np.ndarray) -> np.ndarray:
+    """Marks stop at full strength. Beyond it, an erased one would come back as its negative."""
+    each = (-1, *[1] * (first.edits.ndim - 1))
+    edits = first.edits[rows] * strength.reshape(each)
+    if len(first.mark_edits):
+        beyond = (strength - 1 / first.mark_amounts[rows].clip(min=1 / STRONGEST)).clip(min=0)
+        edits -= first.mark_edits[rows] * beyond.reshape(each)
+    return edits
 
 
 def _strongest_unclipped(images: np.ndarray, edits: np.ndarray, limit: float) -> np.ndarray:

@@ -24,12 +24,12 @@ class CounterfactualGraph(nn.Module):
         self.generator, self.classifier, self.readout = generator, classifier, generator.classifier.readout
 
     def forward(self, image: Tensor, target: Tensor, output: Tensor) -> tuple[Tensor, ...]:
-        """The file's OUTPUTS, then its INNER values."""
+        """The file's OUTPUTS, then its INNER values, and its MARKS if it has them."""
         t0 = self.classifier(to_float(image))
         before = self.readout.to_value(t0)
-        counterfactual, edit, goal, moved = self.redraw(image, target, output, t0, before)
+        counterfactual, edit, goal, moved, *marks = self.redraw(image, target, output, t0, before)
         t = self.classifier(to_float(counterfactual))
-        return counterfactual, edit, before, self.readout.to_value(t), t0, t, goal, moved
+        return counterfactual, edit, before, self.readout.to_value(t), t0, t, goal, moved, *marks
 
     def aim(self, target: Tensor, output: Tensor, t0: Tensor, before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The log-odds to ask for, the output that moves, and whether a flip is asked for."""
@@ -46,11 +46,13 @@ class CounterfactualGraph(nn.Module):
 
     def redraw(self, image: Tensor, target: Tensor, output: Tensor, t0: Tensor, before: Tensor) -> tuple[Tensor, ...]:
         x, (t1, moved, _) = to_float(image), self.aim(target, output, t0, before)
-        redrawn = x + self.generator.edit(x, t0, t1, moved)
+        edit, *marks = self.generator.edits(x, t0, t1, moved)
+        redrawn = x + edit
         if x.ndim == 2:
             return redrawn, redrawn - x, gather(t1, moved), moved
         redrawn = redrawn.clamp(0, 1)
-        return to_bytes(redrawn), (redrawn - x).permute(0, 2, 3, 1), gather(t1, moved), moved
+        marks = [marks[0].permute(0, 2, 3, 1), marks[1]] if marks else []
+        return to_bytes(redrawn), (redrawn - x).permute(0, 2, 3, 1), gather(t1, moved), moved, *marks
 
 
 class GeneratorGraph(CounterfactualGraph):

@@ -46,6 +46,7 @@ class TrainingData:
     log_odds: Tensor = field(default_factory=lambda: torch.empty(0))  # the classifier's for `train`, [N, K]
     sampling_weights: np.ndarray | None = None  # how often to draw each row. Default: all alike
     setup_rows: int | None = None  # the most images that `Method.setup` may read. Default: all
+    marks: Tensors = field(default_factory=dict)  # the state of a MarkEditor, if an audit found marks
 
 
 class Method(nn.Module):
@@ -134,6 +135,10 @@ class Generator(Method):
     def edit(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> Tensor:
         """What to add to images `x`, with log-odds `t0` [N, K], for the classifier to say `t1` of `output` [N]."""
         raise NotImplementedError
+
+    def edits(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> tuple[Tensor, ...]:
+        """`edit` and then, if the method has marks, their part of it and how much of each [N] that is."""
+        return (self.edit(x, t0, t1, output),)
 
     def metadata(self) -> dict[str, Any]:
         return {"outputs": self.classifier.outputs.model_dump()}

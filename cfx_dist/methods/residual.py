@@ -1,7 +1,8 @@
 """The default method: `joint`, and `image-residual` when the autoencoder is frozen. See docs/method.md.
 
 What a change looks like is learned from the data, by a prior over latents that the residual has to follow. Where to
-change is learned from the classifier, by a coarse gate that pays for its area.
+change is learned from the classifier, by a coarse gate that pays for its area. Marks that an audit found are
+erased and pasted first, and the networks here see only images without them.
 """
 
 import math
@@ -12,14 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cfx_dist.classifiers.frozen import autocast
 from cfx_dist.config.methods import ResidualSettings
 from cfx_dist.data.loader import Batch
 from cfx_dist.data.transforms import to_float
 from cfx_dist.methods.autoencoder import ReconstructionLosses, build_autoencoder
 from cfx_dist.methods.base import Generator, Task, Tensors, TrainingData
+from cfx_dist.methods.marks import Marked, MarkEditor
 from cfx_dist.methods.targets import MOST_LIMIT, gather
 from cfx_dist.nets.latent_resnet import LatentResNet
 from cfx_dist.nets.pyramid import LaplacianPyramid
+from cfx_dist.storage.tensors import strip_prefix
 
 PRIOR_DRAWS = 4
 GATE_BIAS = 2.0  # the gate starts almost open
@@ -96,13 +100,19 @@ class Residual(Generator):
         self.register_buffer("mean", torch.zeros(latent))
         self.register_buffer("spread", torch.ones(()))
         self.register_buffer("batch_moments", torch.zeros(2, *latent), persistent=False)
+        self.marks: MarkEditor | None = None
         self.register_load_state_dict_pre_hook(_upgrade_format_1)
+        self.register_load_state_dict_pre_hook(_take_stored_marks)
+
+    def take_marks(self, state: Tensors) -> None:
+        self.marks = MarkEditor(state).to(self.limit.device).to(memory_format=torch.channels_last) if state else None
 
     def muon_parameters(self) -> list[nn.Parameter]:
         return self.autoencoder.kernels()
 
     def setup(self, data: TrainingData) -> TrainingData:
         self.log_odds = data.log_odds
+        self.take_marks(data.marks)
         return super().setup(data)
 
     def prepare(self, batch: Batch) -> Tensors:
@@ -115,11 +125,16 @@ class Residual(Generator):
         else:
             inputs = super().prepare(batch)
         count, device = len(batch.images), batch.images.device
+        with autocast(device, self.task.precision):
+            inputs |= self._marked(**inputs)._asdict()
         return inputs | {
             "latent_noise": torch.randn(count, *self.autoencoder.latent_shape, device=device),
             "prior_noise": torch.randn(count, PRIOR_DRAWS, *self.mean.shape, device=device),
             "time": torch.rand(count, PRIOR_DRAWS, device=device),
         }
+
+    def _marked(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> Marked:
+        return self.marks(x, t0, t1, output, self.targets) if self.marks else Marked(x, x, t0, t1, x.new_zeros(len(x)))
 
     def _redrawn(self, count: int) -> int:
         """How many images of a batch go through the classifier, which costs far more than the rest of a step."""
@@ -146,9 +161,9 @@ class Residual(Generator):
         return REDRAWN if set(wanted) & set(REDRAWN) else ()
 
     def forward(self, inputs: Tensors, wanted: tuple[str, ...]) -> Tensors:
-        x, t0, t1, output = inputs["x"], inputs["t0"], inputs["t1"], inputs["output"]
+        x, t0, t1 = inputs["clean"], inputs["clean_t0"], inputs["clean_t1"]
         z = self.autoencoder.encode(x)
-        losses = self.reconstruction(z, inputs) if self.reconstruction else {}
+        losses = self.reconstruction(z, inputs | {"x": x}) if self.reconstruction else {}
 
         # Nothing else may reach the autoencoder: trained for consistency, a decoder learns adversarial strokes.
         z, bands = self._with_contrast(x, z.detach())
@@ -161,8 +176,8 @@ class Residual(Generator):
         losses["gate_slack"] = (gate - gate.clamp(*GATE_RANGE)).square().mean()
         if any(name in wanted for name in REDRAWN):
             few = slice(self._redrawn(len(x)))
-            x, t0, t1, output = x[few], t0[few], t1[few], output[few]
-            opening, change = self._render(x, z[few], [band[few] for band in bands], move[few], gate[few])
+            opening, change = self._render(x[few], z[few], [band[few] for band in bands], move[few], gate[few])
+            x, t0, t1, output = (inputs[name][few] for name in ("canvas", "t0", "t1", "output"))
             edit = opening * change
             t = self.classifier((x + self._unclipped(x, edit)).clamp(0, 1))
             # A bright sticker is small in area, so area alone would let it through for the slightest reaction.
@@ -205,9 +220,14 @@ class Residual(Generator):
         self.spread.lerp_(variance.clamp(min=0.05**2).sqrt(), rate)
 
     def edit(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> Tensor:
-        z, bands = self._with_contrast(x, self.autoencoder.encode(x))
-        opening, change = self._render(x, z, bands, *self._move((z - self.mean) / self.spread, t0, t1))
-        return self._unclipped(x, opening * change)
+        return self.edits(x, t0, t1, output)[0]
+
+    def edits(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> tuple[Tensor, ...]:
+        canvas, clean, t0, t1, amount = self._marked(x, t0, t1, output)
+        z, bands = self._with_contrast(clean, self.autoencoder.encode(clean))
+        opening, change = self._render(clean, z, bands, *self._move((z - self.mean) / self.spread, t0, t1))
+        edit = self._unclipped(canvas, opening * change)
+        return (canvas - x + edit, canvas - x, amount) if self.marks else (edit,)
 
     def _move(self, u: Tensor, t0: Tensor, t1: Tensor) -> tuple[Tensor, Tensor]:
         """The step in the latent, which is exactly 0 when nothing is asked, and the gate's logits."""
@@ -254,3 +274,7 @@ def _upgrade_format_1(method: Residual, state: Tensors, prefix: str, *_: Any) ->
     """Format 1 had no limit and no bias for each cell. These values draw what it drew."""
     state.setdefault(f"{prefix}limit", torch.tensor(NO_LIMIT))
     state.setdefault(f"{prefix}cells.logits", torch.zeros_like(method.cells.logits))
+
+
+def _take_stored_marks(method: Residual, state: Tensors, prefix: str, *_: Any) -> None:
+    method.take_marks(strip_prefix(f"{prefix}marks.", state))

@@ -164,8 +164,8 @@ def published_rows(table: Mapping[str, Mapping[str, Any]]) -> dict[str, list[str
 
 
 class ReportWithPapers(Report):
-    def __init__(self, settings: GeneratorSettings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: GeneratorSettings, audit: Mapping[str, Any] | None = None) -> None:
+        super().__init__(settings, audit)
         self.planes: dict[str, bytes | None] = {}
 
     def add(self, scores: Scores, results: EvalResults, method: str = "") -> None:

@@ -209,7 +209,7 @@ class SearchEngine(TorchEngine):
             # A flip may end in any other class, and not only in the runner-up.
             moved = torch.where(flip, torch.where(found.valid, after.argmax(1), aim.group), moved)
         edit = (redrawn - x).permute(0, 2, 3, 1)
-        return to_bytes(redrawn), edit, t0, after, goal, moved, asked & found.out_of_time
+        return to_bytes(redrawn), edit, t0, after, goal, moved, *x.new_empty(2, 0), asked & found.out_of_time
 
     def seconds_for_an_image(self, timed: Callable[[TorchEngine], float]) -> float:
         """A few steps of the search, scaled up to all of them or to its time limit."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from cfx_dist.classifiers.probes import PROBES, Probe, is_same_classifier
 from cfx_dist.classifiers.stored import CLASSIFIER_COPY
-from cfx_dist.config.recipes import read_yaml, restore_settings
+from cfx_dist.config.recipes import added_since, read_yaml, restore_settings
 from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.errors import DamagedFileError, UserError
 from cfx_dist.evaluation.scores import Scores
@@ -59,7 +59,7 @@ class RunDir:
         recorded, file = self.record().get("settings"), self.path / CONFIG
         with suppress(UserError):
             settings = restore_settings(read_yaml(file), {"out": str(self.path)})
-            if recorded is None or not differences(recorded, settings.fixed_on_resume()):
+            if recorded is None or not differences(added_since(recorded) | recorded, settings.fixed_on_resume()):
                 return settings
         raise DamagedFileError(file, RETRAIN if recorded else "Restore it from a copy, or train into a new folder.")
 

@@ -22,7 +22,7 @@ from cfx_dist.methods.base import Generator, Method, TrainingData, build_method
 from cfx_dist.methods.distillation import Distillation
 from cfx_dist.runs.context import RunContext
 from cfx_dist.runs.evaluate import AGREEMENT_IMAGES, SURROGATE_NETWORKS, sample_sizes
-from cfx_dist.runs.stages import PREDICTIONS, STUDENT, SURROGATES, distillation_settings, first_stage_settings
+from cfx_dist.runs.stages import AUDIT, PREDICTIONS, STUDENT, SURROGATES, distillation_settings, first_stage_settings
 from cfx_dist.storage.location import Location
 from cfx_dist.storage.tensors import MODEL
 from cfx_dist.training.checkpoints import Checkpoints
@@ -34,6 +34,7 @@ LEAST_CALLS, MOST_CALLS = 2, 25
 TIMED_IMAGES = 32
 # What cannot be timed beforehand, as typical runs have it.
 EXPORT_AND_REPORT_SECONDS = 15
+AUDIT_SECONDS, AUDIT_PASSES, AUDIT_FULL_DATA = 8, 10_000, 512  # Fewer training images take fewer passes.
 THIRD_SURROGATE = 0.5  # of the first two's time: it is as costly as both, and every other run needs it
 TRIES_FOR_A_FLIP, TRIES_FOR_A_PROBABILITY = 0.3, 3.0  # of the strength search, beyond the first pass
 COUT_PASSES = 11
@@ -70,9 +71,11 @@ def estimate(ctx: RunContext) -> Estimate:
     settings, timer, classifier, seconds = ctx.settings, _Timer(ctx), ctx.task.classifier, {}
     if ctx.env.on_gpu:
         torch.cuda.reset_peak_memory_stats(ctx.env.device)
+    classifying = timer.for_an_image(lambda: ctx.task.predict(to_float(timer.sample.images))) if classifier else 0
     if classifier and not (ctx.shared / PREDICTIONS).exists():
-        each = timer.for_an_image(lambda: ctx.task.predict(to_float(timer.sample.images)))
-        seconds["predictions"] = each * len(ctx.train.split) / ctx.env.world_size
+        seconds["predictions"] = classifying * len(ctx.train.split) / ctx.env.world_size
+    if getattr(settings, "marks", False) and not (ctx.shared / AUDIT).exists():
+        seconds["audit"] = AUDIT_SECONDS + AUDIT_PASSES * classifying * min(1, len(ctx.train.split) / AUDIT_FULL_DATA)
     if settings.FIRST_STAGE and "autoencoder" not in settings.paths():
         stage = first_stage_settings(ctx)
         if not (Location.of(stage.out) / MODEL).exists():
@@ -91,7 +94,8 @@ def estimate(ctx: RunContext) -> Estimate:
         if not (ctx.shared / SURROGATES).exists():
             stage = distillation_settings(ctx, "twins", SURROGATE_NETWORKS)
             surrogates = build_method(stage, task, Distillation)
-            seconds["twins"] = (1 + THIRD_SURROGATE) * timer.training(surrogates, stage, alone=True)
+            first_two = timer.training(surrogates, stage, alone=True) + surrogates.composite_count * classifying
+            seconds["twins"] = (1 + THIRD_SURROGATE) * first_two
         seconds["export and report"] = EXPORT_AND_REPORT_SECONDS
     return Estimate(seconds, *_memory(ctx))
 

@@ -1,17 +1,21 @@
 """Scores generators on one set of held-out images, with one pair of surrogates (in settings and files: twins)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from cfx_dist import console
+from cfx_dist.auditing.regions import regions_of
 from cfx_dist.classifiers.frozen import Classifier
 from cfx_dist.config.run import RunSettings
 from cfx_dist.data.loader import EVAL_BATCH, Loader
 from cfx_dist.errors import UserError
+from cfx_dist.evaluation.artefacts import REFERENCE_IMAGES, ArtefactTests
+from cfx_dist.evaluation.metrics import energy_inside
 from cfx_dist.evaluation.results import REDUCED_SAMPLES, EvalResults, SampleSizes
 from cfx_dist.evaluation.scores import PerceptualMetrics, Scores, full_scores, summarise
 from cfx_dist.evaluation.verdict import AdviceContext
@@ -34,7 +38,7 @@ def sample_sizes(ctx: RunContext) -> SampleSizes:
 
 
 @torch.no_grad()
-def choose_images(classifier: Classifier, loader: Loader, most: int) -> np.ndarray:
+def choose_rows(classifier: Classifier, loader: Loader, most: int) -> np.ndarray:
     """The images whose predicted class is explained. When there are too many, the rarer classes keep theirs."""
     rows = np.arange(min(len(loader.split), CANDIDATES_PER_IMAGE * most))
     if len(rows) > most or (len(rows) and classifier.outputs.kind == "softmax"):
@@ -43,6 +47,10 @@ def choose_images(classifier: Classifier, loader: Loader, most: int) -> np.ndarr
         rows = np.sort(rows[np.argsort(np.random.default_rng(0).exponential(1 / weights))[:most]])
     if not len(rows):
         raise UserError(f"The {loader.split.name} split of {loader.split.folder} has no image to score on.")
+    return rows
+
+
+def images_at(loader: Loader, rows: np.ndarray) -> np.ndarray:
     return torch.cat([batch.images for batch in loader.read(rows, EVAL_BATCH)]).cpu().numpy()
 
 
@@ -50,7 +58,7 @@ def train_surrogates(ctx: RunContext, folder: Location, seed: int) -> dict[str, 
     """A CNN and an MLP, kept in `folder`. Where the MLP cannot see what the classifier sees, a second CNN does."""
     seed, outputs = ctx.settings.seed + seed, ctx.classifier.outputs
     surrogates = distil(ctx, folder / SURROGATES, distillation_settings(ctx, "twins", SURROGATE_NETWORKS, seed))
-    images = choose_images(ctx.classifier, ctx.val, AGREEMENT_IMAGES)
+    images = images_at(ctx.val, choose_rows(ctx.classifier, ctx.val, AGREEMENT_IMAGES))
     log_odds = on_images(ctx.classifier, ctx.env.device, images)
 
     def lowest_agreement(surrogate: nn.Module) -> float:
@@ -73,7 +81,9 @@ class Evaluator:
     ctx: RunContext
     held_out: Loader
     images: np.ndarray
+    regions: np.ndarray | None
     surrogates: dict[str, nn.Module]
+    artefact_tests: ArtefactTests | None
     perceptual: PerceptualMetrics
 
     @staticmethod
@@ -81,13 +91,17 @@ class Evaluator:
         ctx: RunContext, held_out: Loader, folder: Location, seed: int = 1000, download: bool = False
     ) -> "Evaluator":
         """Trains the surrogates, on this worker alone, unless `folder` has them."""
-        images = choose_images(ctx.classifier, held_out, ctx.generator_settings.test_images)
+        settings, perceptual = ctx.generator_settings, PerceptualMetrics(ctx.env.device, download)
+        rows = choose_rows(ctx.classifier, held_out, settings.test_images)
+        regions = regions_of(settings.region, held_out.split, rows) if settings.region else None
         surrogates = train_surrogates(ctx.local(), folder, seed)
-        return Evaluator(ctx, held_out, images, surrogates, PerceptualMetrics(ctx.env.device, download))
+        tests = ArtefactTests(ctx.train.first(REFERENCE_IMAGES).images) if len(ctx.task.shape) == 3 else None
+        return Evaluator(ctx, held_out, images_at(held_out, rows), regions, surrogates, tests, perceptual)
 
     def results(self, generator: Generator, output: int) -> EvalResults:
         """They hold every edit, so those of several outputs are made one after another."""
-        return EvalResults(engine_for(generator), self.surrogates, self.images, output, sample_sizes(self.ctx))
+        engine, samples = engine_for(generator), sample_sizes(self.ctx)
+        return EvalResults(engine, self.surrogates, self.images, output, samples, self.artefact_tests)
 
     def scores(
         self,
@@ -104,6 +118,8 @@ class Evaluator:
         def of_output(output: int) -> Scores:
             results = self.results(generator, output)
             own = full_scores(results, self.perceptual, advice)
+            if self.regions is not None:
+                own["edit_in_region"] = energy_inside(results.result.edits, self.regions)
             papers.update(papers or paper_scores(results, self.ctx.train, self.held_out, realism_autoencoder))
             if show:
                 show(own | papers, results)
@@ -111,3 +127,8 @@ class Evaluator:
 
         summary = summarise([of_output(output) for output in self.ctx.classifier.outputs.scored])
         return summary | papers | {"split": self.held_out.split.name, "twins": list(self.surrogates)}
+
+
+def findings_of(audit: Mapping[str, Any]) -> Scores:
+    """An audit's part of `scores.json`. Its groups are left out, since the ONNX file holds the scores too."""
+    return {key: audit[key] for key in ("findings", "untested") if audit}

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 
+import numpy as np
 import torch
 
+from cfx_dist.auditing.regions import regions_of
 from cfx_dist.classifiers.formats import PythonModel, check_weights
 from cfx_dist.classifiers.import_path import absolute
 from cfx_dist.classifiers.sanity import check_classifier
 from cfx_dist.config.classifier import FROM_PYTHON
-from cfx_dist.config.recipes import FORMAT_1, filled_from, to_yaml
+from cfx_dist.config.recipes import FORMAT_1, added_since, filled_from, to_yaml
 from cfx_dist.config.run import GeneratorSettings, RunSettings, UnresolvedSettings
 from cfx_dist.data.dataset import Split
 from cfx_dist.data.manifest import SPLITS
@@ -45,6 +47,7 @@ def preflight(
         RUN_RECORD.write(out, {"settings": resolved.fixed_on_resume(), **asdict(inputs)})
     else:
         stored = record.get("settings") or run.settings().fixed_on_resume()
+        stored = added_since(stored) | stored
         RUN_RECORD.refuse(out, differences(stored, {"method": settings.method}))
         defaults = settings.resolved_class.defaults(info, settings.model_dump())
         resolved = filled_from(stored, settings, [*FORMAT_1, *defaults]).resolve(info)
@@ -86,6 +89,10 @@ def check_inputs(
     if not isinstance(trial, GeneratorSettings):
         method.setup(TrainingData(ctx.train, ctx.val))
         return settings, RunInputs(fingerprints)
+    if trial.region:
+        if len(train.shape) != 3:
+            raise UserError("region is for images, and data holds vectors. Omit it.")
+        regions_of(trial.region, ctx.test.split, np.arange(min(len(ctx.test.split), trial.test_images)))
     if not classifier_checked:
         check_classifier(ctx.classifier, trial.classifier, ctx.train)
     return settings, RunInputs(fingerprints | {"classifier": ctx.classifier.network.fingerprint}, ctx.probe())

@@ -1,6 +1,7 @@
 """The costly steps before a run's own training. Every worker must call each one, and its result is stored."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,18 @@ import torch
 from torch import nn
 
 from cfx_dist import console
+from cfx_dist.auditing.auditor import run_audit
+from cfx_dist.auditing.cohorts import Predictor
+from cfx_dist.auditing.presentation import audit_record
+from cfx_dist.auditing.stamps import editor_state
 from cfx_dist.classifiers.sanity import check_predictions
+from cfx_dist.config.commands import AuditSettings
 from cfx_dist.config.methods import DistillationSettings
 from cfx_dist.config.registry import settings_class
 from cfx_dist.config.run import RunSettings
-from cfx_dist.data.loader import EVAL_BATCH
+from cfx_dist.data.loader import EVAL_BATCH, Loader
 from cfx_dist.data.transforms import to_float
-from cfx_dist.methods.base import Method, Tensors, TrainingData, build_method
+from cfx_dist.methods.base import Generator, Method, Tensors, TrainingData, build_method
 from cfx_dist.methods.distillation import Distillation
 from cfx_dist.runs.context import RunContext
 from cfx_dist.storage.checksums import sha256
@@ -24,6 +30,7 @@ from cfx_dist.training.dist import DistEnv
 from cfx_dist.training.loop import Trainer
 
 PREDICTIONS, STUDENT, SURROGATES = "survey.safetensors", "student.safetensors", "twins.safetensors"
+AUDIT = "audit.safetensors"
 STUDENT_SEED = 77
 
 
@@ -62,12 +69,34 @@ def training_data(ctx: RunContext) -> TrainingData:
     return TrainingData(ctx.train, ctx.val, log_odds)
 
 
+def audited(ctx: RunContext) -> tuple[Tensors, dict[str, Any]]:
+    """The state of a MarkEditor, and what a page shows of the audit. Both are empty with `marks=false`."""
+    if not getattr(ctx.settings, "marks", False):
+        return {}, {}
+    if not is_stored(file := ctx.shared / AUDIT, ctx.env):
+        with ctx.env.sync_errors():
+            if ctx.env.is_main:
+                file.write(encode_tensors(*_audit(ctx)))
+    return load_tensors(file)
+
+
+@torch.no_grad()
+def _audit(ctx: RunContext) -> tuple[Tensors, dict[str, Any]]:
+    run, loaders = ctx.generator_settings, (ctx.train, ctx.test, ctx.val)
+    settings = AuditSettings.parse(run.model_dump(include={"data", "classifier", "out", "seed", "region"}))
+    train, *held_out = (Loader(loader.split, ctx.env.device, "webdataset", cache_gb=0) for loader in loaders)
+    audit = run_audit(ctx.classifier, train, held_out, settings, ctx.task.precision)
+    marks = editor_state(audit, Predictor(ctx.classifier, ctx.task.precision))
+    return marks, audit_record(audit, run.report_images)
+
+
 def fit(
     ctx: RunContext, method: Method, settings: RunSettings, folder: Location | None, name: str, until: float = 1.0
 ) -> None:
     """Set `method` up, and train whatever it has to train, up to the share `until` of its steps."""
+    data = training_data(ctx)
     with torch.no_grad():
-        data = method.setup(training_data(ctx))
+        data = method.setup(replace(data, marks=audited(ctx)[0]) if isinstance(method, Generator) else data)
     if method.trainable:
         previews = getattr(ctx.settings, "report_images", True)
         Trainer(method, settings, ctx.env, data, folder, f"Training {name}", previews).run(until)

@@ -25,7 +25,7 @@ from cfx_dist.methods.base import Generator, Method
 from cfx_dist.runs.context import RunContext
 from cfx_dist.runs.evaluate import Evaluator, train_surrogates
 from cfx_dist.runs.preflight import check_inputs, preflight
-from cfx_dist.runs.stages import pretrained_autoencoder, training_data, with_gradient
+from cfx_dist.runs.stages import audited, pretrained_autoencoder, training_data, with_gradient
 from cfx_dist.runs.train import finish, train
 from cfx_dist.storage.checksums import read_record, sha256, write_record
 from cfx_dist.storage.location import Location
@@ -70,9 +70,9 @@ class Sweep:
         }
         # The defaults of these follow the hardware, and trials must stay comparable.
         pinned, info = ["effort", "batch_size"], Split.open(base.data, "train").info
-        if stored and stored["format_version"] == 1:
+        if stored:
             added = added_since(stored)
-            if info.size > SMALL_SIZE:
+            if stored["format_version"] == 1 and info.size > SMALL_SIZE:
                 added |= {key: value for key, value in _FORMAT_1_WEIGHTS.items() if stored.get(key, "") is None}
             pinned += added
             stored |= added
@@ -136,6 +136,7 @@ class Sweep:
         if ctx.settings.FIRST_STAGE:
             pretrained_autoencoder(ctx)
         training_data(ctx)
+        audited(ctx)
         if env.is_main and ctx.task.classifier:
             train_surrogates(ctx.local(), ctx.shared, SURROGATE_SEED)
 

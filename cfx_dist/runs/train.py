@@ -12,10 +12,10 @@ from cfx_dist.papers.extras import ReportWithPapers
 from cfx_dist.runs.context import RunContext
 from cfx_dist.runs.directory import REPORT, RunDir
 from cfx_dist.runs.estimate import estimate
-from cfx_dist.runs.evaluate import Evaluator
+from cfx_dist.runs.evaluate import Evaluator, findings_of
 from cfx_dist.runs.export import export_run
 from cfx_dist.runs.preflight import preflight
-from cfx_dist.runs.stages import fit, is_stored, pretrained_autoencoder, store_model, with_gradient
+from cfx_dist.runs.stages import audited, fit, is_stored, pretrained_autoencoder, store_model, with_gradient
 from cfx_dist.storage.location import Location
 from cfx_dist.storage.output_folders import locked
 from cfx_dist.storage.tensors import MODEL, load_model
@@ -64,7 +64,8 @@ def finish(ctx: RunContext, method: Method) -> Scores:
     with torch.no_grad():
         scores = {"format_version": SCORES_VERSION, **method.evaluate(ctx.test)}
     if isinstance(method, Generator):
-        report = ReportWithPapers(ctx.generator_settings)
+        report = ReportWithPapers(ctx.generator_settings, audit := audited(ctx)[1])
+        scores |= findings_of(audit)
         scores |= Evaluator.prepare(ctx, ctx.test, ctx.out).scores(method, ctx.settings, report.add)
         (ctx.out / REPORT).write(report.render({"": scores}, history))
     run.store_scores(scores)

@@ -10,7 +10,13 @@ from cfx_dist.packing.catalog import Catalog, make_rows
 from cfx_dist.packing.samples import Arrays
 from cfx_dist.packing.sources.phantom import Phantoms
 
-TAG_AGREEMENT = {"phantom": None, "phantom-tagged": 0.9, "phantom-independent": 0.5}
+TAG_AGREEMENT = {  # in so many patients of so many
+    "phantom": None,
+    "phantom-tagged": (9, 10),
+    "phantom-independent": (5, 10),
+    "phantom-lettered": (49, 50),
+    "phantom-lettered-independent": (5, 10),
+}
 NAMES = (*TAG_AGREEMENT, "digits", "constructed")
 PHANTOM_COUNT = 3000
 DIGIT_SIZE = 32
@@ -30,12 +36,14 @@ def _phantoms(name: str, settings: PackSettings) -> Catalog:
     columns = pd.DataFrame({"effusion": effusion})
     tag = np.zeros_like(effusion)
     if (agreement := TAG_AGREEMENT[name]) is not None:
-        agrees = numbers // 2 % 10 < round(10 * agreement)
+        agrees = numbers // 2 % agreement[1] < agreement[0]
         columns["tag"] = tag = effusion == agrees
     rows = make_rows([f"{name}-{number:05d}" for number in numbers], stamp=0)
-    return Catalog(
-        Phantoms(settings.seed, numbers, effusion, tag), rows, columns, list(columns.columns), finding="effusion"
-    )
+    letter = "lettered" in name
+    # Only where the finding is sometimes too faint to see does a shortcut pay.
+    opacity = np.random.default_rng(settings.seed).random(len(numbers)) ** 2 if letter else 1
+    phantoms = Phantoms(settings.seed, numbers, effusion * opacity, tag, letter)
+    return Catalog(phantoms, rows, columns, list(columns.columns), finding="effusion")
 
 
 def _digits(settings: PackSettings) -> Catalog:

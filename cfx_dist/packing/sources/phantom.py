@@ -10,10 +10,11 @@ from cfx_dist.packing.samples import Sample
 FAINTEST = 0.02  # a feature's region is where it is at least this opaque
 
 
-def draw(rng: np.random.Generator, size: int, *, effusion: bool, tag: bool) -> Sample:
+def draw(rng: np.random.Generator, size: int, *, effusion: float, tag: bool, letter: bool = False) -> Sample:
     """One patient. The same `rng` state gives the same patient with or without each feature, at any size.
 
-    The regions are where each feature is, or would be.
+    The regions are where each feature is, or would be. `effusion` is the fluid's opacity. With `letter`, the tag is
+    an R at a varying place, and not a square in the corner.
     """
     vary = rng.uniform
     pixel = 2 / size
@@ -84,10 +85,20 @@ def draw(rng: np.random.Generator, size: int, *, effusion: bool, tag: bool) -> S
 
     across, down = np.abs(axis[None, :] - vary(0.8, 0.84)), np.abs(axis[:, None] + vary(0.85, 0.88))
     marker = inside(0.1 - across, 0) * inside(0.07 - down, 0)
+    if letter:
+        centre_x, centre_y = vary(-0.75, 0.75), vary(-0.75, 0.05)
+        marker = inside(0.022 - _distance_to_r(axis[None, :] - centre_x, axis[:, None] - centre_y), 0)
     marker = marker * (marker >= FAINTEST)
     image = image + (0.97 - image) * marker * tag + 0.004 * rng.standard_normal((size, size), np.float32)
     pixels = (image.clip(0, 1) * 255).round().astype(np.uint8)[..., None]
     return Sample(pixels, {"effusion": fluid > 0, "tag": marker > 0})
+
+
+def _distance_to_r(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    stem = np.hypot(x + 0.08, np.maximum(np.abs(y) - 0.13, 0))
+    bowl = np.abs(np.hypot(np.maximum(x, 0), y + 0.06) - 0.07) + np.maximum(-0.08 - x, 0)
+    along = np.clip((0.6 * x + 0.8 * (y - 0.01)) / 0.15, 0, 1)
+    return np.minimum(np.minimum(stem, bowl), np.hypot(x - 0.09 * along, y - 0.01 - 0.12 * along))
 
 
 @dataclass(frozen=True)
@@ -98,10 +109,13 @@ class Phantoms:
     numbers: np.ndarray
     effusion: np.ndarray
     tag: np.ndarray
+    letter: bool
 
     def take(self, positions: np.ndarray) -> "Phantoms":
-        return Phantoms(self.seed, self.numbers[positions], self.effusion[positions], self.tag[positions])
+        return Phantoms(self.seed, self.numbers[positions], self.effusion[positions], self.tag[positions], self.letter)
 
     def read(self, position: int, name: str, size: int, ranges: object = None) -> Sample:
         rng = np.random.default_rng([self.seed, self.numbers[position]])
-        return draw(rng, size, effusion=bool(self.effusion[position]), tag=bool(self.tag[position]))
+        return draw(
+            rng, size, effusion=self.effusion[position].item(), tag=bool(self.tag[position]), letter=self.letter
+        )
