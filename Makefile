@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 # uv installs no bytecode. If Python may not store any either, every Ray worker compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE

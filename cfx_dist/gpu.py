@@ -67,7 +67,7 @@ def accept_gpu(problem: str | None, asked: object, fix: str) -> bool:
     return not problem
 
 
-def torch_device(gpu: bool | None, fix: str, index: int = 0) -> "torch.device":
+def torch_device(gpu: bool | None, fix: str, index: int = 0) -> torch.device:
     """The device to compute on. `gpu` says whether one was asked for; with None, one that works is used."""
     import torch
 

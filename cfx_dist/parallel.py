@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
 
 from cfx_dist.errors import UserError
 
@@ -14,11 +14,9 @@ Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 """Yields the function's result for each job, in any order."""
 
 IDLE_SECONDS = 10  # after which a worker whose parent was killed ends by itself
-Item = TypeVar("Item")
-Done = TypeVar("Done")
 
 
-def map_on_processes(function: Callable[[Item], Done], items: Iterable[Item]) -> Iterator[Done]:
+def map_on_processes[Item, Done](function: Callable[[Item], Done], items: Iterable[Item]) -> Iterator[Done]:
     """A Mapper for every core. loky's workers do not import the caller's script, so that needs no `__main__` guard."""
     from joblib import Parallel, cpu_count, delayed, parallel_config
 
@@ -35,7 +33,7 @@ def map_on_processes(function: Callable[[Item], Done], items: Iterable[Item]) ->
         ) from None
 
 
-def prefetch_map(work: Callable[[Item], Done], jobs: Iterable[Item], threads: int) -> Iterator[Done]:
+def prefetch_map[Item, Done](work: Callable[[Item], Done], jobs: Iterable[Item], threads: int) -> Iterator[Done]:
     """`map(work, jobs)` on threads, holding only a few results that have not been asked for yet."""
     with ThreadPoolExecutor(threads) as pool:
         running: deque[Future[Done]] = deque()

@@ -1,6 +1,6 @@
 # From the repository's root:  docker build -f cluster/Dockerfile -t YOUR_REGISTRY/cfx-dist:0.3.0 .
 # CUDA 13 comes with the Python packages, so a GPU node needs only NVIDIA's driver and container toolkit.
-FROM rayproject/ray:2.61.0-py311
+FROM rayproject/ray:2.61.0-py314
 
 # torch.compile builds its kernels with a C++ compiler.
 RUN sudo apt-get update && sudo apt-get install -y --no-install-recommends g++ && sudo rm -rf /var/lib/apt/lists/*

@@ -1,4 +1,4 @@
-# For a cluster that runs Ray 2.61 and Python 3.11 or later, but not cluster/Dockerfile's image. Each node installs
+# For a cluster that runs Ray 2.61 and Python 3.14, but not cluster/Dockerfile's image. Each node installs
 # this checkout and its dependencies, several GB, before its first task. From the repository's root:
 #   ray job submit --runtime-env cluster/runtime-env.yaml -- cfx train joint data=s3://… classifier=s3://… out=s3://…
 working_dir: .

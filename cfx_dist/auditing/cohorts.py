@@ -26,7 +26,7 @@ class Contrast:
     target: int
 
     @staticmethod
-    def all_of(outputs: Outputs) -> "list[Contrast]":
+    def all_of(outputs: Outputs) -> list[Contrast]:
         return [
             Contrast(outputs, output, target) for output in outputs.scored for target in outputs.class_names(output)
         ]
@@ -93,13 +93,13 @@ class Cohort:
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, rows: np.ndarray) -> "Cohort":
+    def __getitem__(self, rows: np.ndarray) -> Cohort:
         return Cohort(self.images[rows], self.log_odds[rows], self.places[rows])
 
     def pixels(self, rows: np.ndarray) -> Tensor:
         return to_float(self.images[rows])
 
-    def without(self, change: Callable[[Tensor], Tensor], predict: Predictor) -> "Cohort":
+    def without(self, change: Callable[[Tensor], Tensor], predict: Predictor) -> Cohort:
         """With `change` made to each image. Only those that it alters are classified again."""
         if not len(self):
             return self
@@ -127,7 +127,7 @@ def draw_cohort(
             ]
             counts, kept = counts + list(map(len, wanted)), np.unique(np.concatenate(wanted))
             places = np.column_stack([np.full(len(kept), number), batch.rows.cpu().numpy()[kept]])
-            parts.append((batch.images[kept], log_odds[kept], places))
+            parts.append((batch.images[kept.tolist()], log_odds[kept], places))
             console.progress(task, min(counts.sum(), each * len(counts) - 1), each * len(counts))
             if counts.min() == each:
                 break

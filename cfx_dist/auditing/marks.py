@@ -64,7 +64,7 @@ def discover_marks(
             found = np.flatnonzero(areas > FRAGMENT * np.median(areas[areas > 0] if areas.any() else 0))
             if len(found) >= LEAST_GROUP and not any(_overlap(mask, other) or _overlap(other, mask) for other in taken):
                 taken.append(mask)
-                examples = Cutouts(cohort, rows[found], mask[found]).with_ink()
+                examples = Cutouts(cohort, rows[found], mask[found.tolist()]).with_ink()
                 common = elsewhere[:, channel].any((1, 2)).float().mean() > SCENE_ELSEWHERE * (areas > 0).mean()
                 scene = bool(common) and _fixedness(examples.masks) > SCENE_OVERLAP
                 marks.append(Mark(contrast, channel, examples, len(found) / len(rows), scene))

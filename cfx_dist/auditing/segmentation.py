@@ -35,7 +35,7 @@ class Cutouts:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, some: np.ndarray) -> "Cutouts":
+    def __getitem__(self, some: np.ndarray) -> Cutouts:
         return replace(self, rows=self.rows[some], masks=self.masks[some])
 
     def layers(self) -> Tensor:
@@ -50,7 +50,7 @@ class Cutouts:
     def pasted_on(self, x: Tensor) -> Tensor:
         return stamped(x, self.layers())
 
-    def with_ink(self) -> "Cutouts":
+    def with_ink(self) -> Cutouts:
         """Fitted by least squares: the more transparent a mark is, the more it follows its background."""
         x, mask = shrink(self.cohort.pixels(self.rows)), self.masks.float()
         own, behind = ((images * mask).sum((2, 3)) / mask.sum((2, 3)) for images in (x, inpaint(x, dilate(mask, 1))))
@@ -92,7 +92,7 @@ def train_segmenter(groups: Sequence[tuple[Cutouts, np.ndarray]], rng: np.random
 def _examples(marks: Cutouts, hosts: np.ndarray, rng: np.random.Generator) -> list[tuple[Tensor, Tensor, np.ndarray]]:
     """For each kind of crop: shrunk images, their masks (NaN where unknown), and the places worth showing."""
     cohort, mask = marks.cohort, marks.masks.float()
-    copies = np.tile(np.arange(len(marks)), PASTED_COPIES)
+    copies: np.ndarray = np.tile(np.arange(len(marks)), PASTED_COPIES)
     opaque = marks.with_ink()
     pasted = torch.cat(
         [

@@ -68,7 +68,7 @@ def _stamp_and_places(mark: Mark, predict: Predictor) -> tuple[dict[str, Tensor]
     size, sides = (torch.tensor(each.shape[-2:], device=x.device) for each in (patch, x))
     stamp = F.pad(patch, (0, x.shape[3] - patch.shape[2], 0, x.shape[2] - patch.shape[1]))
 
-    tried = torch.minimum((middles - size // 2).clamp(min=0), sides - size)[np.arange(TRIED_PLACES) % len(middles)]
+    tried = torch.minimum((middles - size // 2).clamp(min=0), sides - size)[torch.arange(TRIED_PLACES) % len(middles)]
     hosts = np.resize(contrast.others(cohort.log_odds), HOSTS_FOR_A_PLACE)
     effects = [contrast.margin(predict(stamped(cohort.pixels(hosts), shifted(stamp, at[None])))).mean() for at in tried]
     places = tried[np.argsort(-np.array(effects), kind="stable")[:PLACES]]
@@ -86,7 +86,7 @@ def _stamp_and_places(mark: Mark, predict: Predictor) -> tuple[dict[str, Tensor]
         "stamps": stamp,
         "places": places,
         "centres": cells(places + size // 2),
-        "backgrounds": colours.flatten(2)[np.arange(len(x)), :, cells(middles)].median(0).values,
+        "backgrounds": colours.flatten(2)[torch.arange(len(x)), :, cells(middles)].median(0).values,
         "least_areas": FRAGMENT * examples.masks.float().sum((1, 2, 3)).median(),
         "towards": towards,
     }, likeness

@@ -143,7 +143,7 @@ class Classifier:
         return log_odds
 
     @torch.no_grad()
-    def accelerated(self, sample: Tensor, dtype: torch.dtype) -> "Classifier":
+    def accelerated(self, sample: Tensor, dtype: torch.dtype) -> Classifier:
         """With autocast and channels-last inputs allowed, if the network predicts the same with them."""
         if not self.network.differentiable:
             return self  # it does not run on torch
@@ -151,7 +151,7 @@ class Classifier:
         try:
             with autocast(sample.device, dtype):
                 error = (fast(sample.contiguous(memory_format=_layout(sample))) - exact).abs().mean()
-        except (RuntimeError, TypeError):
+        except RuntimeError, TypeError:
             return self
         if not error < 0.03 * exact.abs().mean().clamp(min=1):
             return self

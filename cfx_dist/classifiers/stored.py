@@ -40,7 +40,7 @@ class StoredClassifier:
     @staticmethod
     def find(
         run: Location, stored: ClassifierSettings, path: str | None, weights: str | None = None
-    ) -> "StoredClassifier":
+    ) -> StoredClassifier:
         """`path` and `weights` are what the command line says."""
         copy, listed = run / CLASSIFIER_COPY, (read_checksums(run) or {}).get(CLASSIFIER_COPY)
         if path:

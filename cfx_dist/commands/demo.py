@@ -40,7 +40,7 @@ def demo(out: str) -> None:
         console.say(str(folder / name / "report.html"))
 
 
-def _train(folder: Location, training: dict[str, dict[str, Any]], env: "DistEnv") -> None:
+def _train(folder: Location, training: dict[str, dict[str, Any]], env: DistEnv) -> None:
     from cfx_dist.runs.train import run_here
 
     def run(recipe: str, data: str, out: str, **settings: Any) -> dict[str, Any]:

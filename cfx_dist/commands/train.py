@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from cfx_dist import console
 from cfx_dist.config.classifier import FROM_PYTHON
@@ -24,10 +24,9 @@ if TYPE_CHECKING:
 
     from cfx_dist.training.dist import DistEnv
 
-Value = TypeVar("Value")
 RETRIES = 3
 
-ClassifierSource: TypeAlias = "str | os.PathLike[str] | nn.Module | Callable[..., Any] | None"
+type ClassifierSource = "str | os.PathLike[str] | nn.Module | Callable[..., Any] | None"
 
 
 def train(recipe: str | os.PathLike[str], classifier: ClassifierSource = None, **overrides: Any) -> dict[str, Any]:
@@ -87,8 +86,8 @@ def _on_workers(settings: RunSettings, model: Any, spec: WorkerSpec) -> dict[str
     return on_workers(work, spec, out, settings.max_failures)
 
 
-def here_or_on_a_worker(
-    work: Callable[["DistEnv"], Value], out: Location, inputs: dict[str, Any], gpus: float | None = None
+def here_or_on_a_worker[Value](
+    work: Callable[[DistEnv], Value], out: Location, inputs: dict[str, Any], gpus: float | None = None
 ) -> Value:
     """Ray is used only if there is a cluster."""
     if not cluster.available():

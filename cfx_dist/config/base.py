@@ -119,7 +119,7 @@ def _refusal(setting: str, problem: Mapping[str, Any]) -> str:
 def explain_flags(error: ValidationError) -> str:
     """For settings that were given as a command's options."""
     flags = [f"--{problem['loc'][0]} ".replace("_", "-") if problem["loc"] else "" for problem in error.errors()]
-    return "\n".join(map(_refusal, flags, error.errors()))
+    return "\n".join(map(_refusal, flags, error.errors(), strict=False))
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from typing import IO
 
@@ -34,7 +34,7 @@ class Split:
     name: str
 
     @staticmethod
-    def open(folder: str | Location, name: str) -> "Split":
+    def open(folder: str | Location, name: str) -> Split:
         location = Location.of(folder)
         return Split(location, Manifest.read(location), name)
 
@@ -147,7 +147,7 @@ def decoded_batches(
     """`rows` as arrays of `batch_size`. `members` gives the encoded images of a shard."""
     members = lru_cache(1)(members)
 
-    def decode(encoded: list[bytes]) -> np.ndarray:
+    def decode(encoded: tuple[bytes, ...]) -> np.ndarray:
         try:
             if split.manifest.extension == "npy":
                 return np.stack([np.load(io.BytesIO(data)) for data in encoded])
@@ -157,7 +157,7 @@ def decoded_batches(
             raise split.undecodable(error) from None
 
     stream = (members(shard)[position] for shard, positions in split.visits(rows) for position in positions)
-    return prefetch_map(decode, iter(lambda: list(islice(stream, batch_size)), []), threads)
+    return prefetch_map(decode, batched(stream, batch_size, strict=False), threads)
 
 
 def index_lines(tar: IO[bytes]) -> list[str]:

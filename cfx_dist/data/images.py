@@ -65,7 +65,7 @@ def _naming(name: str) -> Iterator[None]:
     try:
         yield
         return
-    except (UserError, MemoryError):
+    except UserError, MemoryError:
         raise
     except Image.DecompressionBombError:
         raise _too_large(name) from None

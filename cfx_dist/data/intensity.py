@@ -43,7 +43,7 @@ class RawImage:
     padding: np.ndarray | None = None  # bool [H, W]: no part of the picture
 
     @staticmethod
-    def of(values: np.ndarray, inverted: bool = False) -> "RawImage":
+    def of(values: np.ndarray, inverted: bool = False) -> RawImage:
         return RawImage(values, "floating" if values.dtype.kind == "f" else "integer", inverted)
 
     def stats(self, name: str) -> PixelStats:

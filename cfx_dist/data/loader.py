@@ -59,7 +59,7 @@ class Loader:
         """The split, or its first `most` rows, as batches of float images."""
         return (to_float(batch.images) for batch in self.read(np.arange(len(self.split))[:most], EVAL_BATCH))
 
-    def encoded(self, encode: Callable[[Tensor], Tensor]) -> "Loader":
+    def encoded(self, encode: Callable[[Tensor], Tensor]) -> Loader:
         """A loader whose batches hold what `encode` makes of the float images. Each image is encoded once."""
 
         def read(rows: np.ndarray, batch_size: int) -> Iterator[Tensor]:

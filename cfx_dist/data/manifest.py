@@ -35,7 +35,7 @@ class SampleFormat(BaseModel):
     fit: Fit
     pixel_ranges: PixelRanges | None = None  # None for data of format 1, where each image had its own
 
-    def require_packed_alike(self, data: "SampleFormat", folder: object) -> None:
+    def require_packed_alike(self, data: SampleFormat, folder: object) -> None:
         """Refuse packed `data` whose samples are not those that packing its source in this way would give."""
         wanted = [f"--size {self.shape[0]}x{self.shape[1]} --fit {self.fit}"] if len(self.shape) == 3 else []
         wanted += [f"--channels {'grey' if count == 1 else 'colour'}" for count in self.shape[2:]]
@@ -98,7 +98,7 @@ class Manifest(SampleFormat):
         try:
             require_version(stored["format_version"], FORMAT_VERSION, folder)
             manifest = cls.model_validate(stored)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             manifest = None
         if manifest is None or set(manifest.splits) != set(SPLITS):
             raise DamagedFileError(folder / MANIFEST, REPACK)

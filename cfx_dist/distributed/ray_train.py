@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, UserCallback
@@ -31,7 +31,6 @@ from cfx_dist.storage.location import Location
 if TYPE_CHECKING:  # Train's controller imports this module, and starts seconds sooner without torch.
     from cfx_dist.training.dist import DistEnv
 
-Value = TypeVar("Value")
 
 JOIN_SECONDS = 120
 CHECKPOINT_SECONDS = 20  # after SIGTERM. Kubernetes and Slurm kill a job 30 seconds after sending it.
@@ -66,7 +65,7 @@ def placement_groups(*states: str) -> list[Any]:
     return [PlacementGroup(ray.PlacementGroupID.from_hex(key)) for key in ids]
 
 
-def _join(gpus: float) -> "DistEnv":
+def _join(gpus: float) -> DistEnv:
     """This worker's device, and its place in torch's process group."""
     import torch
     from ray.train.collective import broadcast_from_rank_zero
@@ -208,7 +207,9 @@ class _Receiver:
                 console.say(WAITING)
 
 
-def on_workers(work: Callable[["DistEnv"], Value], spec: WorkerSpec, out: Location | Check, max_failures: int) -> Value:
+def on_workers[Value](
+    work: Callable[[DistEnv], Value], spec: WorkerSpec, out: Location | Check, max_failures: int
+) -> Value:
     """What `work` returns on the main worker. After a loss it starts over, so it must resume by itself.
 
     Each worker first makes sure that it sees `out`, which may also be a `visibility_check` that has been begun.
@@ -250,8 +251,8 @@ def on_workers(work: Callable[["DistEnv"], Value], spec: WorkerSpec, out: Locati
     return pickle.loads(result.return_value)
 
 
-def on_one_worker(
-    work: Callable[["DistEnv"], Value], out: Location, inputs: dict[str, Any], retries: int, gpus: float | None = None
+def on_one_worker[Value](
+    work: Callable[[DistEnv], Value], out: Location, inputs: dict[str, Any], retries: int, gpus: float | None = None
 ) -> Value:
     """For a command that has no settings for its workers. By default it gets a GPU if there is one that works."""
     check_storage(out, inputs)

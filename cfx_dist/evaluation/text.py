@@ -106,4 +106,4 @@ def comparison_table(table: Mapping[str, Mapping[str, Any]]) -> str:
     rows += [[name, scores["verdict"], *(m.show(scores) for m in HEADLINES)] for name, scores in table.items()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths, strict=False)) + " |" for row in rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import batched
 from typing import TypedDict
 
 import numpy as np
@@ -112,8 +112,8 @@ class ChunkExplainer:
     def __call__(self, chunk: Chunk) -> int:
         """Returns the number of images. Doing a chunk again writes the same files again."""
         part: Part = {}
-        images = self._read(chunk, part)
-        while group := dict(islice(images, 1 if self.options.full_resolution else self.explainer.engine.batch_size)):
+        size = 1 if self.options.full_resolution else self.explainer.engine.batch_size
+        for group in map(dict, batched(self._read(chunk, part), size, strict=False)):
             self._explain(list(group.values()), list(map(picture_name, group)), [part[key] for key in group])
         for name, entry in zip(chunk.names, part.values(), strict=True):
             entry["rows"] = [{"image": as_text(name), **row} for row in entry["rows"]]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,7 +18,6 @@ OUTPUTS = ("counterfactual", "edit", "before", "after")
 INNER = ("before_log_odds", "after_log_odds", "goal_log_odds", "moved_output")
 """Named values inside the graph, which the strength search reads."""
 MARKS = ("mark_edit", "mark_amount")  # two more, in a file whose generator erases and pastes marks
-Rows = TypeVar("Rows")
 
 
 class ModelCard(SampleFormat):
@@ -71,7 +70,7 @@ class StoredEngine(Engine, Protocol):
     on_gpu: bool
 
 
-def in_batches(
+def in_batches[Rows](
     work: Callable[..., Rows], size: int, *arrays: np.ndarray, mapper: Callable[..., Iterable[Any]] = map
 ) -> Rows:
     """`work` on slices of `arrays`, joined. It returns an array, or a dataclass of arrays."""

@@ -36,7 +36,7 @@ class Chunk:
         """A SHA-256 that changes when the image does."""
         return (self.root / self.names[position]).sha256()
 
-    def without(self, keys: Container[str]) -> "Chunk":
+    def without(self, keys: Container[str]) -> Chunk:
         return replace(self, names=[name for name in self.names if name not in keys])
 
     def images(self, size: int | None) -> Iterator[tuple[str, np.ndarray | UserError]]:
@@ -64,7 +64,7 @@ class PackedChunk(Chunk):
     def content(self, position: int) -> str:
         return self.shard_sha256
 
-    def without(self, keys: Container[str]) -> "Chunk":
+    def without(self, keys: Container[str]) -> Chunk:
         kept = [position for position in range(len(self.names)) if self.key(position) not in keys]
         return replace(self, names=[self.names[n] for n in kept], places=[self.places[n] for n in kept])
 

@@ -42,7 +42,7 @@ def read_model(content: bytes, name: str) -> tuple[Any, ModelCard]:
         stored = json.loads({entry.key: entry.value for entry in model.metadata_props}[METADATA_KEY])
         require_version(stored["format_version"], FORMAT_VERSION, name)
         return model, ModelCard.model_validate(stored)
-    except (DecodeError, KeyError, TypeError, ValueError):
+    except DecodeError, KeyError, TypeError, ValueError:
         raise UserError(f"{name} is damaged, or is not the model.onnx of a generator's run. {RESTORE}") from None
 
 

@@ -118,7 +118,7 @@ def _for_gpus(network: Any) -> Any:
         return network
     try:
         return version_converter.convert_version(network, NEWEST_CUDA_OPSET)
-    except (RuntimeError, version_converter.ConvertError):
+    except RuntimeError, version_converter.ConvertError:
         console.warn(
             f"The classifier needs ONNX opset {default_opset(network)}, under which a GPU leaves some layers of the "
             f"exported file to the CPU. For full speed there, export the classifier with opset {NEWEST_CUDA_OPSET}."

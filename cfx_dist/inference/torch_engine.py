@@ -99,7 +99,7 @@ class TorchEngine:
         counterfactuals, edits, _, _, *inner = self.graph(image, target, output)
         return counterfactuals, edits, *inner
 
-    def seconds_for_an_image(self, timed: Callable[["TorchEngine"], float]) -> float:
+    def seconds_for_an_image(self, timed: Callable[[TorchEngine], float]) -> float:
         """How long `generate` takes. `timed` measures that of any engine."""
         return timed(self)
 

@@ -134,7 +134,9 @@ class Residual(Generator):
         }
 
     def _marked(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> Marked:
-        return self.marks(x, t0, t1, output, self.targets) if self.marks else Marked(x, x, t0, t1, x.new_zeros(len(x)))
+        if self.marks:
+            return self.marks(x, t0, t1, output, self.targets)
+        return Marked(x, x, t0, t1, torch.zeros_like(output))
 
     def _redrawn(self, count: int) -> int:
         """How many images of a batch go through the classifier, which costs far more than the rest of a step."""

@@ -58,7 +58,7 @@ class Files(Encoded):
 class Arrays:
     values: np.ndarray  # uint8 [N, H, W, C] or float32 [N, D]
 
-    def take(self, positions: np.ndarray) -> "Arrays":
+    def take(self, positions: np.ndarray) -> Arrays:
         return Arrays(self.values[positions])
 
     def read(self, position: int, name: str, size: int, ranges: PixelRanges | None) -> Sample:

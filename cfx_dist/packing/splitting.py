@@ -80,7 +80,7 @@ def assign_splits(catalog: Catalog, strata: np.ndarray, settings: PackSettings) 
                 "if the patient ids are only placeholders, add --patient-column none."
             )
         if (given >= 0).any():
-            wanted = min(wanted, has + max(1, sizes[pool].sum() // 4))
+            wanted = min(wanted, has + max(1, int(sizes[pool].sum()) // 4))
         taken = pool[_draw(sizes[pool], stratum[pool], wanted - has, rng)[:spare]]
         home[taken] = split
         if (given >= 0).any() and len(taken):

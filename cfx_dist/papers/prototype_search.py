@@ -55,7 +55,7 @@ class SearchTarget:
     prototype: Tensor  # [N, L]
     group: Tensor  # [N]: the prototype's
 
-    def rows(self, chosen: Tensor) -> "SearchTarget":
+    def rows(self, chosen: Tensor) -> SearchTarget:
         return SearchTarget(self.allowed[chosen], self.rivals[chosen], self.prototype[chosen], self.group[chosen])
 
 

@@ -39,7 +39,7 @@ class RunContext:
     @staticmethod
     def open(
         settings: RunSettings, env: DistEnv, model: PythonModel | None = None, outputs: Outputs | None = None
-    ) -> "RunContext":
+    ) -> RunContext:
         """Opens the data and loads the classifier. `outputs` is their meaning, if an earlier run stored it."""
         cache_gb, loaders = settings.cache_gb, list[Loader]()
         cache_gb = default_cache_gb(env.device, settings.gpus_per_worker or 1) if cache_gb is None else cache_gb
@@ -72,11 +72,11 @@ class RunContext:
         assert self.task.classifier
         return self.task.classifier
 
-    def local(self) -> "RunContext":
+    def local(self) -> RunContext:
         """For work that this worker does without the others."""
         return replace(self, env=self.env.local())
 
-    def with_student(self, student: nn.Module) -> "RunContext":
+    def with_student(self, student: nn.Module) -> RunContext:
         return replace(self, task=replace(self.task, classifier=replace(self.classifier, student=student)))
 
     def restore(self, tensors: Tensors) -> Any:

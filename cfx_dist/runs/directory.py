@@ -35,7 +35,7 @@ class RunInputs:
             [] if is_same_classifier(probe, self.probe) else ["classifier (other predictions)"]
         )
 
-    def has_the_classifier_of(self, other: "RunInputs") -> bool:
+    def has_the_classifier_of(self, other: RunInputs) -> bool:
         """The two may be of different data, so their real images are left out."""
         probes = (each.probe and each.probe[:PROBES] for each in (self, other))
         return self.fingerprints["classifier"] == other.fingerprints["classifier"] and is_same_classifier(*probes)

@@ -89,7 +89,7 @@ class Evaluator:
     @staticmethod
     def prepare(
         ctx: RunContext, held_out: Loader, folder: Location, seed: int = 1000, download: bool = False
-    ) -> "Evaluator":
+    ) -> Evaluator:
         """Trains the surrogates, on this worker alone, unless `folder` has them."""
         settings, perceptual = ctx.generator_settings, PerceptualMetrics(ctx.env.device, download)
         rows = choose_rows(ctx.classifier, held_out, settings.test_images)

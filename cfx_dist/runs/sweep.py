@@ -59,7 +59,7 @@ class Sweep:
     @staticmethod
     def claim(
         base: UnresolvedSettings, space: dict[str, Dimension], options: SweepSettings, gpus: Callable[[], float]
-    ) -> "Sweep":
+    ) -> Sweep:
         """Check a sweep and take its folder. More trials, time or workers may be asked for later, and nothing else."""
         out = Location.of(base.out)
         stored = SWEEP_RECORD.earlier(out)

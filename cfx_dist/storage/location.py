@@ -55,7 +55,7 @@ class Location:
     query: str = ""  # options of the URI, such as endpoint_override=…
 
     @staticmethod
-    def of(address: "str | os.PathLike[str] | Location") -> "Location":
+    def of(address: str | os.PathLike[str] | Location) -> Location:
         if isinstance(address, Location):
             return address
         text = disk.printable(os.fspath(address))
@@ -79,7 +79,7 @@ class Location:
             return self.path
         return self.root + quote(self.path) + (f"?{self.query}" if self.query else "")
 
-    def __truediv__(self, name: str) -> "Location":
+    def __truediv__(self, name: str) -> Location:
         return Location(self.root, posixpath.normpath(posixpath.join(self.path, name)), self.query)
 
     @property
@@ -96,7 +96,7 @@ class Location:
         return posixpath.splitext(self.path)[1].lower()
 
     @property
-    def parent(self) -> "Location":
+    def parent(self) -> Location:
         return self / ".."
 
     @property

@@ -31,7 +31,7 @@ def load_tensors(file: Location) -> tuple[dict[str, Tensor], dict[str, Any]]:
         length = int.from_bytes(content[:8], "little")
         header = json.loads(json.loads(content[8 : 8 + length])["__metadata__"]["cfx"])
         require_version(header["format_version"], FORMAT_VERSION, file)
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+    except safetensors.SafetensorError, KeyError, TypeError, ValueError:
         raise DamagedFileError(file, RETRAIN) from None
     return tensors, header
 

@@ -22,7 +22,7 @@ class DistEnv:
     world_size: int = 1
 
     @staticmethod
-    def single(gpus: float | None = None) -> "DistEnv":
+    def single(gpus: float | None = None) -> DistEnv:
         """One process, with as many `gpus` as were asked for or, if none were, with a GPU if it has one that works."""
         return DistEnv(torch_device(None if gpus is None else gpus > 0, ON_CPUS))
 
@@ -34,7 +34,7 @@ class DistEnv:
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def local(self) -> "DistEnv":
+    def local(self) -> DistEnv:
         """For work that this rank does without the others."""
         return replace(self, rank=0, world_size=1)
 

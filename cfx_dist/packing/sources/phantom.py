@@ -111,7 +111,7 @@ class Phantoms:
     tag: np.ndarray
     letter: bool
 
-    def take(self, positions: np.ndarray) -> "Phantoms":
+    def take(self, positions: np.ndarray) -> Phantoms:
         return Phantoms(self.seed, self.numbers[positions], self.effusion[positions], self.tag[positions], self.letter)
 
     def read(self, position: int, name: str, size: int, ranges: object = None) -> Sample:

@@ -33,7 +33,7 @@ class Members(Encoded):
     tars: list[Location]
     places: np.ndarray  # int64 [N, 3]: which tar, the offset in it, and the size
 
-    def take(self, positions: np.ndarray) -> "Members":
+    def take(self, positions: np.ndarray) -> Members:
         return Members(self.tars, self.places[positions])
 
     def encoded(self, position: int, name: str) -> bytes:
