@@ -14,7 +14,7 @@ from cfx_dist import Explainer
 from cfx_dist.data.dataset import Split
 from cfx_dist.inference.visualize import difference_map, rgb
 
-TITLES = {"honest": "Looks at\nthe lung", "cheat": "Reads the\ncorner tag"}
+TITLES = {"honest": "Looks at\nthe lung", "cheat": "Reads the\nletter too"}
 
 
 def main(demo, file):

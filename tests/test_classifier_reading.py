@@ -198,7 +198,7 @@ def test_a_quantised_file_gets_a_student_and_a_quantising_module_is_refused(open
 
     body = "flat = Flatten(x) z = MatMul(flat, w) y = Add(z, b)"
     file = onnx_file("(float[N,3,16,16] x) => (float[N,1] y)", body, w=[[30 / 768]] * 768, b=[-11.7])
-    quantize_dynamic(file, file)
+    quantize_dynamic(file, file, reduce_range=True)  # Full 8-bit weights overflow on a CPU with AVX2 alone.
     assert not opened(file).network.differentiable
 
     def quantising(x):

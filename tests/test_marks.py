@@ -10,21 +10,25 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import TINY, images_of, run, run_context
-from test_audit import marked, reads_the_cross  # noqa: F401 (a fixture)
+from test_audit import marked, reads_the_centre, reads_the_cross  # noqa: F401 (a fixture)
 
 from cfx_dist import Explainer
 from cfx_dist.auditing.cohorts import Cohort
-from cfx_dist.auditing.segmentation import Cutouts
+from cfx_dist.auditing.cutouts import Cutouts
 from cfx_dist.auditing.stamps import fit_stamp
 from cfx_dist.commands.evaluate import evaluate, export
 from cfx_dist.config.classifier import FROM_PYTHON
 from cfx_dist.config.commands import EvaluateSettings, ExportSettings
+from cfx_dist.data.transforms import to_float
 from cfx_dist.errors import UserError
+from cfx_dist.evaluation.surrogates import with_marks
 from cfx_dist.evaluation.text import describe
 from cfx_dist.inference.engine import INPUTS, OUTPUTS, Generation
 from cfx_dist.inference.strength_search import _scaled
-from cfx_dist.methods.marks import shifted
+from cfx_dist.methods.marks import MarkEditor, shifted
 from cfx_dist.runs.train import train
+from cfx_dist.storage.location import Location
+from cfx_dist.storage.tensors import load_tensors
 
 SETTINGS = TINY | {"marks": True, "steps": 20, "region": "mask", "classifier": FROM_PYTHON}
 
@@ -129,3 +133,17 @@ def test_the_search_never_takes_a_mark_past_full_strength():
     first = Generation(None, edits, None, None, None, None, marks, np.array([1, 1, 0.5]))
     expected = np.array([[-0.5, 0.3], [-0.25, 0.05], [-1, 0.3]])
     assert _scaled(first, np.arange(3), np.array([3, 0.5, 3])) == pytest.approx(expected)
+
+
+class CrossAndCentre(Cross):
+    def forward(self, x):
+        return super().forward(x) / 4 + 40 * (x[..., 14:18, 14:18].mean((2, 3)) - 0.44)
+
+
+def test_a_surrogate_that_cannot_see_the_mark_is_told_of_it(finished):
+    x, classifier = to_float(torch.tensor(finished[1])), CrossAndCentre()
+    marks = MarkEditor(load_tensors(Location.of(finished[0] / "audit.safetensors"))[0])
+    (told,) = with_marks({"centre": reads_the_centre}, marks, classifier, x[:64]).values()
+    assert (
+        (told(x[64:]) - classifier(x[64:])).abs().median() < 0.2 < (reads_the_centre(x) / 2 - classifier(x)).abs().min()
+    )

@@ -78,7 +78,8 @@ class Finding:
 
     def summary(self) -> dict[str, Any]:
         values = {"kind": self.kind, "output": self.strongest.contrast.output_name, **self.strongest.summary()}
-        values |= {"prevalence": self.mark.prevalence} if self.mark else {}
+        if self.mark:
+            values |= {"prevalence": self.mark.prevalence, "part_of_scene": self.mark.is_part_of_the_scene}
         return values | {"directions": [measurement.summary() for measurement in self.measurements]}
 
 

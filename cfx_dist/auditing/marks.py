@@ -10,8 +10,8 @@ from torch import Tensor
 
 from cfx_dist import console
 from cfx_dist.auditing.cohorts import BATCH, Cohort, Contrast, Predictor
+from cfx_dist.auditing.cutouts import Cutouts, train_segmenter
 from cfx_dist.auditing.proposals import propose, usual_energy
-from cfx_dist.auditing.segmentation import Cutouts, train_segmenter
 from cfx_dist.data.transforms import dilate, inpaint, to_float
 from cfx_dist.nets.segmenter import Segmenter, shrink
 

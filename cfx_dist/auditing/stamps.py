@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 from cfx_dist.auditing.auditor import Audit, removable_marks
 from cfx_dist.auditing.cohorts import Predictor
+from cfx_dist.auditing.cutouts import Cutouts
 from cfx_dist.auditing.marks import FRAGMENT, Mark
-from cfx_dist.auditing.segmentation import Cutouts
 from cfx_dist.data.transforms import blur
 from cfx_dist.methods.marks import PLACES, MarkEditor, cell_size, shifted, stamped, surroundings
 

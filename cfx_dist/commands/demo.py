@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from cfx_dist.training.dist import DistEnv
 
 PACKING = PackSettings(size="64")
-TRAINING: dict[str, dict[str, Any]] = {"classifier": {}, "joint": {"steps": 600}}  # by recipe
+TRAINING: dict[str, dict[str, Any]] = {"classifier": {"batch_size": 32}, "joint": {"steps": 400, "twin_steps": 400}}
 # The data that each learns from. The letter goes with an effusion in the cheat's alone.
 CLASSIFIERS = {"honest": "lessons", "cheat": "shards"}
 

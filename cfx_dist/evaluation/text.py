@@ -13,6 +13,7 @@ CAVEAT = (
 )
 CHANGES = {
     "mark": "Adding this mark",
+    "scene": "Adding this part of the scene from a '{towards}' image",
     "border": "The border of a '{towards}' image",
     "tone": "The brightness and colour of a '{towards}' image",
     "sharpness": "The sharpness of a '{towards}' image",
@@ -61,7 +62,8 @@ HEADLINES = [
 
 
 def sentence(finding: Mapping[str, Any]) -> str:
-    change, source = CHANGES[finding["kind"]].format(towards=finding["towards"]), finding["from"]
+    kind = "scene" if finding.get("part_of_scene") else finding["kind"]
+    change, source = CHANGES[kind].format(towards=finding["towards"]), finding["from"]
     return (
         f"{change} turns {finding['changed']:.0%} of {f'{source!r} images' if source else 'the other images'} into "
         f"'{finding['towards']}'. The control turns {finding['control']:.0%}."

@@ -80,7 +80,7 @@ def _unjudgeable(scores: dict[str, Any], context: AdviceContext) -> list[tuple[s
             fix = f"Score on about {needed:,} held-out images or more: pack a larger test split."
             doubts.append((f"Only {count} held-out images start as '{name}'; {LEAST_IMAGES} are needed.", fix))
         elif direction["flipped_by_marks"]["rate"] >= TRUSTED_CONFIRMED:
-            continue  # The surrogates are not needed, and cannot see a small mark that has no fixed place.
+            continue  # The surrogates are not needed.
         elif (agreement := min(direction["twin_agreement"].values())) < LEAST_AGREEMENT:
             reason = (
                 f"One of the two checking networks agrees with the classifier on only {agreement:.0%} of real "

@@ -47,11 +47,14 @@ class MarkEditor(nn.Module):
         self.load_state_dict(state)
         self.requires_grad_(False)
 
-    def forward(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor, targets: TargetSampler) -> Marked:
+    def find(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Which marks each image has [N, M], where they are [N, M, H, W], and the images without any."""
         masks = self.segmenter(x)
         present, holes = (masks.sum((2, 3)) - self.least_areas).clamp(0, 1), enlarge(dilate(masks, 1), x)
-        clean = inpaint(x, holes.amax(1, keepdim=True))
+        return present, holes, inpaint(x, holes.amax(1, keepdim=True))
 
+    def forward(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor, targets: TargetSampler) -> Marked:
+        present, holes, clean = self.find(x)
         asked = ((t1 - t0)[:, None] * self.towards).sum(2)
         erased, pasted = (asked < 0).float(), (1 - present) * (asked > 0)
         if targets.softmax:  # Several classes may rise, and only the one that gains most is to get its marks.

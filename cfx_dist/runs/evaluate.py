@@ -13,23 +13,26 @@ from cfx_dist.auditing.regions import regions_of
 from cfx_dist.classifiers.frozen import Classifier
 from cfx_dist.config.run import RunSettings
 from cfx_dist.data.loader import EVAL_BATCH, Loader
+from cfx_dist.data.transforms import to_float
 from cfx_dist.errors import UserError
 from cfx_dist.evaluation.artefacts import REFERENCE_IMAGES, ArtefactTests
 from cfx_dist.evaluation.metrics import energy_inside
 from cfx_dist.evaluation.results import REDUCED_SAMPLES, EvalResults, SampleSizes
 from cfx_dist.evaluation.scores import PerceptualMetrics, Scores, full_scores, summarise
+from cfx_dist.evaluation.surrogates import with_marks
 from cfx_dist.evaluation.verdict import AdviceContext
 from cfx_dist.inference.torch_engine import engine_for, on_images
 from cfx_dist.methods.base import Generator
+from cfx_dist.methods.marks import MarkEditor
 from cfx_dist.methods.targets import sampling_weights
 from cfx_dist.papers.extras import paper_scores
 from cfx_dist.runs.context import RunContext
-from cfx_dist.runs.stages import SURROGATES, distil, distillation_settings
+from cfx_dist.runs.stages import SURROGATES, audited, distil, distillation_settings
 from cfx_dist.storage.location import Location
 
 CANDIDATES_PER_IMAGE = 10
 MLP_MUST_AGREE = 0.85
-AGREEMENT_IMAGES = 1000
+AGREEMENT_IMAGES, MARK_FIT_IMAGES = 1000, 256
 SURROGATE_NETWORKS = ["plain-cnn", "mlp"]
 
 
@@ -57,20 +60,28 @@ def images_at(loader: Loader, rows: np.ndarray) -> np.ndarray:
 def train_surrogates(ctx: RunContext, folder: Location, seed: int) -> dict[str, nn.Module]:
     """A CNN and an MLP, kept in `folder`. Where the MLP cannot see what the classifier sees, a second CNN does."""
     seed, outputs = ctx.settings.seed + seed, ctx.classifier.outputs
-    surrogates = distil(ctx, folder / SURROGATES, distillation_settings(ctx, "twins", SURROGATE_NETWORKS, seed))
+    marks, device = audited(ctx)[0], ctx.env.device
+
+    def distilled(file: str, networks: list[str], seed: int) -> dict[str, nn.Module]:
+        plain = distil(ctx, folder / file, distillation_settings(ctx, "twins", networks, seed))
+        if not marks:
+            return plain
+        real = to_float(ctx.train.first(MARK_FIT_IMAGES).images)
+        return with_marks(plain, MarkEditor(marks).to(device), ctx.classifier, real)
+
+    surrogates = distilled(SURROGATES, SURROGATE_NETWORKS, seed)
     images = images_at(ctx.val, choose_rows(ctx.classifier, ctx.val, AGREEMENT_IMAGES))
-    log_odds = on_images(ctx.classifier, ctx.env.device, images)
+    log_odds = on_images(ctx.classifier, device, images)
 
     def lowest_agreement(surrogate: nn.Module) -> float:
-        rates, both = [], (log_odds, on_images(surrogate, ctx.env.device, images))
+        rates, both = [], (log_odds, on_images(surrogate, device, images))
         for output in outputs.scored:
             truth, guess = (outputs.predicted_class(each, output) for each in both)
             rates += [(guess[truth == index] == index).mean() for index in np.unique(truth)]
         return min(rates)
 
     if (agreement := lowest_agreement(surrogates["mlp"])) < MLP_MUST_AGREE and images.ndim == 4:
-        settings = distillation_settings(ctx, "twins", ["pooling-cnn"], seed + 1)
-        second = distil(ctx, folder / "second-twin.safetensors", settings)
+        second = distilled("second-twin.safetensors", ["pooling-cnn"], seed + 1)
         if lowest_agreement(second["pooling-cnn"]) > agreement:
             return {"plain-cnn": surrogates["plain-cnn"], **second}
     return surrogates

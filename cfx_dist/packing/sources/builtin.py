@@ -41,7 +41,7 @@ def _phantoms(name: str, settings: PackSettings) -> Catalog:
     rows = make_rows([f"{name}-{number:05d}" for number in numbers], stamp=0)
     letter = "lettered" in name
     # Only where the finding is sometimes too faint to see does a shortcut pay.
-    opacity = np.random.default_rng(settings.seed).random(len(numbers)) ** 2 if letter else 1
+    opacity = np.random.default_rng(settings.seed).uniform(0, 2.5, len(numbers)).clip(max=1) ** 2 if letter else 1
     phantoms = Phantoms(settings.seed, numbers, effusion * opacity, tag, letter)
     return Catalog(phantoms, rows, columns, list(columns.columns), finding="effusion")
 
