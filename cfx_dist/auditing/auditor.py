@@ -62,7 +62,8 @@ def run_audit(
     findings, clean = [], held_out
     if segmenter:
         for done, mark in enumerate(marks, 1):
-            if measurement := measure_mark(mark, segmenter, held_out, predict, most, rng):
+            measurement = measure_mark(mark, segmenter, held_out, predict, most, rng)
+            if measurement and not measurement.is_mostly_seams:
                 findings.append(Finding("mark", [measurement], mark))
             console.progress("Testing marks", done, len(marks))
         # A mark that lies in the border would otherwise count twice.

@@ -18,6 +18,7 @@ from cfx_dist.nets.segmenter import Segmenter
 LEVELS = {"strong": 0.25, "weak": 0.08}  # by which `changed` must exceed `control`
 LEAST_HOSTS, LEAST_DONORS = 20, 5
 EXAMPLES = 4
+MOSTLY = 0.6
 
 Swap = Callable[[np.ndarray, np.ndarray], Tensor]
 """Gives some images, the hosts, with a property of as many others, the donors."""
@@ -57,6 +58,11 @@ class Measurement:
     @property
     def level(self) -> str:
         return next((level for level, least in LEVELS.items() if self.excess >= least - 1e-9), "none")
+
+    @property
+    def is_mostly_seams(self) -> bool:
+        """Whether a weak effect comes from pasting anything of that shape, more than from what is pasted."""
+        return self.level == "weak" and self.control.mean() > MOSTLY * self.changed.mean()
 
     def summary(self) -> dict[str, Any]:
         values: dict[str, Any] = {"from": self.contrast.others_name, "towards": self.contrast.name}

@@ -13,11 +13,11 @@ CAVEAT = (
 )
 CHANGES = {
     "mark": "Adding this mark",
-    "scene": "Adding this part of the scene from a '{towards}' image",
-    "border": "The border of a '{towards}' image",
-    "tone": "The brightness and colour of a '{towards}' image",
-    "sharpness": "The sharpness of a '{towards}' image",
-    "region": "What lies outside the region in a '{towards}' image",
+    "scene": "Adding this part of the scene from '{towards}' images",
+    "border": "The border of '{towards}' images",
+    "tone": "The brightness and colour of '{towards}' images",
+    "sharpness": "The sharpness of '{towards}' images",
+    "region": "What lies outside the region in '{towards}' images",
 }
 
 
