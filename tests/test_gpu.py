@@ -66,8 +66,8 @@ def test_replayed_steps_follow_the_schedules_and_the_seeds_of_eager_ones(on_gpu,
     given = {"steps": 40, "precision": "fp32", "augment": True}
     train(eager := on_gpu(out=tmp_path / "eager", compile=False, **given))
     assert not replays
-    train(on_gpu(**given), until=0.8)
-    train(resumed := on_gpu(**given))
+    train(on_gpu(compile=True, **given), until=0.8)
+    train(resumed := on_gpu(compile=True, **given))
     assert len(replays) > 25 and losses(resumed) == pytest.approx(losses(eager), rel=0.01)
 
 
@@ -82,7 +82,7 @@ class Branching(nn.Module):
 
 def test_a_classifier_that_branches_on_its_input_is_not_recorded(on_gpu, replays, tmp_path):
     network = on_gpu(out=tmp_path / "first").classifier.network.module
-    train(ctx := on_gpu(given=Branching(network), classifier=FROM_PYTHON, steps=20, consistency_share=1))
+    train(ctx := on_gpu(given=Branching(network), classifier=FROM_PYTHON, steps=20, compile=True))
     assert not replays and np.isfinite(losses(ctx)).all()
 
 

@@ -61,7 +61,7 @@ def try_parts(env: DistEnv, precision: str, compiles: bool) -> list[CheckedPart]
         "DALI's decoder": lambda: _decoder(env),
         "Mixed precision": lambda: _mixed_precision(env, precision),
         "Compilation": lambda: _compilation(env, precision, compiles),
-        **({"CUDA graph": lambda: _cuda_graph(env, precision)} if env.on_gpu else {}),
+        **({"CUDA graph": lambda: _cuda_graph(env, precision)} if env.on_gpu and compiles else {}),
         "All-reduce": lambda: _all_reduce(env),
         "ONNX Runtime": lambda: _onnx_runtime(env),
     }
@@ -169,10 +169,10 @@ def _compilation(env: DistEnv, precision: str, wanted: bool) -> str:
 
 
 def _cuda_graph(env: DistEnv, precision: str) -> str:
-    def losses(compiles: bool | None) -> Tensor:
-        method, settings, _ = _small_method(env.device, precision=precision, compile=compiles, steps=20)
-        train_step, batch, found = TrainStep(method, settings, env.local()), _batch(env.device), []
-        if compiles is None and not train_step.graphed:
+    def losses(graphed: bool) -> Tensor:
+        method, settings, _ = _small_method(env.device, precision=precision, compile=graphed, steps=20)
+        train_step, batch, found = TrainStep(method, settings, env.local(), may_compile=False), _batch(env.device), []
+        if graphed and not train_step.graphed:
             raise _SkippedError("fp16 steps are not recorded")
         for step in range(2 * WARM_UP_STEPS + 1):
             seed_step(env.device, step)
@@ -181,7 +181,7 @@ def _cuda_graph(env: DistEnv, precision: str) -> str:
             raise RuntimeError("the step waits for the GPU, so it was not recorded")
         return torch.tensor(found)
 
-    error = (losses(None) / losses(False) - 1).abs().max().item()
+    error = (losses(True) / losses(False) - 1).abs().max().item()
     return _within(GRADIENT_TOLERANCE, error, f"replayed steps' losses are {error:.1%} from those of eager ones")
 
 

@@ -107,7 +107,7 @@ def distillation_settings(ctx: RunContext, role: str, networks: list[str], seed:
     run = ctx.generator_settings
     steps, size = (2 * run.twin_steps, 0) if role == "student" else (run.twin_steps, run.twin_size)
     own = {"method": "distillation", "role": role, "networks": networks, "seed": seed, "steps": steps, "size": size}
-    fixed = {"batch_size": 64, "learning_rate": 2e-3, "compile": False if run.compile is False else None}
+    fixed = {"batch_size": 64, "learning_rate": 2e-3, "compile": False}
     return DistillationSettings.parse(run.model_dump(include={"data", "out", "effort", "augment"}) | own | fixed)
 
 

@@ -66,5 +66,5 @@ class StepGraph:
             raise
         except RuntimeError as error:
             raise UserError(
-                f"A training step could not be recorded as a CUDA graph: {first_line(error)} Add compile=false."
+                f"A training step could not be recorded as a CUDA graph: {first_line(error)} Omit compile=true."
             ) from None

@@ -78,7 +78,7 @@ class TrainStep:
             _keep_freed_memory()
         # DDP's exchange and the scaler's check both need the host in mid-step.
         alone = env.world_size == 1 and not self.scaler.is_enabled()
-        self.graphed = env.on_gpu and alone and settings.compile is not False
+        self.graphed = env.on_gpu and alone and bool(settings.compile)
         self.graphs: dict[tuple[str, ...], StepGraph] = {}  # only the latest, since each holds a step's memory
         # What changes from step to step is held in tensors, where a graph reads it.
         self.weights = {name: torch.zeros((), device=env.device) for name in method.loss_weights(1)}
