@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import binary_dilation
 
-from cfx_dist.auditing.auditor import Audit
+from cfx_dist.auditing.audit import Audit
 from cfx_dist.auditing.findings import LEVELS, Finding
 from cfx_dist.auditing.marks import Mark
 from cfx_dist.data.dataset import Split

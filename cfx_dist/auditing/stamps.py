@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cfx_dist.auditing.auditor import Audit, removable_marks
+from cfx_dist.auditing.audit import Audit, removable_marks
 from cfx_dist.auditing.cohorts import Predictor
 from cfx_dist.auditing.cutouts import Cutouts
 from cfx_dist.auditing.marks import FRAGMENT, Mark

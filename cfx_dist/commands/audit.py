@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from cfx_dist import console
-from cfx_dist.auditing.auditor import run_audit
+from cfx_dist.auditing.audit import run_audit
 from cfx_dist.auditing.presentation import audit_record, image_table
 from cfx_dist.classifiers.factory import load_classifier
 from cfx_dist.classifiers.formats import PythonModel, check_weights

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from cfx_dist import console
-from cfx_dist.auditing.auditor import run_audit
+from cfx_dist.auditing.audit import run_audit
 from cfx_dist.auditing.cohorts import Predictor
 from cfx_dist.auditing.presentation import audit_record
 from cfx_dist.auditing.stamps import editor_state
