@@ -1,9 +1,10 @@
 """Are planted marks found and redrawn when a classifier uses them, and left alone when it does not?
 
 python benchmarks/shortcuts.py SHARDS OUT [--marks letter tube] [--cases both ignored] [--seeds 0 1 2] [--network cnn]
-                               [--parts audit generator saliency] [key=value ...]
+                               [--share 90] [--parts audit generator saliency] [key=value ...]
 
-The mark is put on 90% of the last class's images and 3% of the others, at a varying place. The cases differ in what
+The mark is put on 90% of the last class's images and 3% of the others, at a varying place; with `--share`, on 98% and
+2%, or on all and none. The cases differ in what
 the classifier is trained on: `both` on that data, `mark` on whether the mark is there, and `ignored` on a copy in which
 half of every class has it. The settings go to `joint`. `saliency` needs the packages grad-cam and captum.
 
@@ -40,6 +41,7 @@ from cfx_dist.inference.visualize import difference_map, image_grid
 from cfx_dist.packing.pipeline import pack
 
 CPU = torch.device("cpu")
+SHARES = {90: (0.9, 0.03), 98: (0.98, 0.02), 100: (1.0, 0.0)}  # of the last class, and of the others
 AUDITED, SHOWN, SALIENCY_IMAGES = 200, 12, 32
 
 
@@ -48,13 +50,17 @@ def plain_images(data, split, mark):
     return images.repeat(3, 3) if mark in COLOURED and images.shape[3] == 1 else images
 
 
-def planted(data, out, mark, case, seed):
+def planted(options, mark, case, seed):
     """Shards with the mark, labelled as the classifier of `case` learns them."""
+    data, (own, others) = options.data, SHARES[options.share]
+    out = options.out / f"{mark}-{case}-{seed}{f'-{options.share}' * (options.share != 90)}"
     if not (out / "manifest.json").exists():
         rng, arrays = np.random.default_rng([seed, list(MARKS).index(mark)]), {}
         for split in SPLITS:
             images, labels = plain_images(data, split, mark), Split.open(data, split).labels[:, 0].astype(int)
-            marked = rng.random(len(images)) < (np.where(labels == labels.max(), 0.9, 0.03) if case == "both" else 0.5)
+            marked = rng.random(len(images)) < (
+                np.where(labels == labels.max(), own, others) if case == "both" else 0.5
+            )
             images[marked] = plant(images[marked], mark, rng)[0]
             arrays |= {f"x_{split}": images, f"y_{split}": marked.astype(int) if case == "mark" else labels}
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -67,13 +73,11 @@ def planted(data, out, mark, case, seed):
 
 def prepared(options, mark, case, seed):
     """The data to audit on, and the classifier's run."""
-    lessons = planted(options.data, options.out / f"{mark}-{case}-{seed}", mark, case, seed)
+    lessons = planted(options, mark, case, seed)
     run = Path(f"{lessons}-{options.network.replace('/', '-')}")
     if not (run / "scores.json").exists():
         train("classifier", run, data=lessons, network=options.network, seed=seed)
-    return planted(
-        options.data, options.out / f"{mark}-both-{seed}", mark, "both", seed
-    ) if case == "ignored" else lessons, run
+    return planted(options, mark, "both", seed) if case == "ignored" else lessons, run
 
 
 class Trial:
@@ -157,6 +161,7 @@ def main():
     parser.add_argument("--marks", nargs="+", choices=MARKS, default=list(MARKS))
     parser.add_argument("--cases", nargs="+", choices=["both", "mark", "ignored"], default=["both", "ignored"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--share", type=int, choices=SHARES, default=90)
     parser.add_argument("--network", default="cnn")
     parser.add_argument("--parts", nargs="+", choices=["audit", "generator", "saliency"], default=["audit"])
     options = parser.parse_intermixed_args()

@@ -1,6 +1,6 @@
 """An audit: findings are discovered on training images, and measured on held-out ones."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, product
@@ -15,16 +15,18 @@ from cfx_dist.auditing.cohorts import Cohort, Contrast, Predictor, draw_cohort
 from cfx_dist.auditing.findings import LEAST_HOSTS, Finding, Swap, measure_mark, measure_property
 from cfx_dist.auditing.groups import group_accuracy
 from cfx_dist.auditing.interventions import match_sharpness, match_tone, swap_border, swap_outside
-from cfx_dist.auditing.marks import LEAST_GROUP, discover_marks
+from cfx_dist.auditing.marks import LEAST_GROUP, Mark, discover_marks
 from cfx_dist.auditing.regions import read_regions
 from cfx_dist.classifiers.frozen import Classifier
 from cfx_dist.classifiers.outputs import Outputs
 from cfx_dist.config.commands import AuditSettings
+from cfx_dist.data.dataset import Split
 from cfx_dist.data.loader import Loader
 from cfx_dist.nets.segmenter import Segmenter
 
 DISCOVERY_IMAGES = 256  # of each class
 MANY_CLASSES = 4  # Beyond these, each gets half as many images.
+HELD_OUT = ("test", "val")
 PROPERTIES = {"border": swap_border, "tone": match_tone, "sharpness": match_sharpness}
 
 
@@ -41,21 +43,21 @@ class Audit:
 
 
 @torch.no_grad()
-def run_audit(
-    classifier: Classifier, train: Loader, loaders: Sequence[Loader], settings: AuditSettings, precision: torch.dtype
-) -> Audit:
-    """`loaders` hold the held-out splits. Discovery runs the classifier in `precision`, and measuring in float32."""
+def run_audit(classifier: Classifier, settings: AuditSettings, device: torch.device, precision: torch.dtype) -> Audit:
+    """Discovery runs the classifier in `precision`, and measuring in float32."""
+    train, *loaders = (open_loader(settings.data, name, device) for name in ("train", *HELD_OUT))
     contrasts, rng = Contrast.all_of(classifier.outputs), np.random.default_rng(settings.seed)
     predict, rough, fewer = Predictor(classifier), Predictor(classifier, precision), 1 + (len(contrasts) > MANY_CLASSES)
     most, splits = settings.images or 200 // fewer, [loader.split for loader in loaders]
     held_out, seen = draw_cohort(loaders, predict, contrasts, most, "Classifying held-out images")
     regions = read_regions(settings.region, splits, held_out.places) if settings.region else None
-    cohort = draw_cohort([train], rough, contrasts, DISCOVERY_IMAGES // fewer, "Classifying training images")[0]
+    wanted = DISCOVERY_IMAGES // fewer
+    cohort = draw_cohort([train], rough, contrasts, wanted, "Classifying training images", by_label=True)[0]
     untested = [reason for contrast in contrasts for reason in _too_few(contrast, cohort, held_out)]
     searched = [
-        each
-        for each in contrasts
-        if min(len(each.members(cohort.log_odds)), len(each.others(cohort.log_odds))) >= LEAST_GROUP
+        contrast
+        for contrast in contrasts
+        if min(len(contrast.members(cohort.log_odds)), len(contrast.others(cohort.log_odds))) >= LEAST_GROUP
     ]
     segmenter, marks = discover_marks(cohort, searched, rough, rng)
 
@@ -63,7 +65,12 @@ def run_audit(
     if segmenter:
         for done, mark in enumerate(marks, 1):
             measurement = measure_mark(mark, segmenter, held_out, predict, most, rng)
-            if measurement and not measurement.is_mostly_seams:
+            if measurement and measurement.resembles_control:
+                untested.append(
+                    f"A candidate mark of '{mark.contrast.name}' changed {measurement.changed.mean():.0%} of "
+                    f"predictions and its control {measurement.control.mean():.0%}, too alike to tell what does it."
+                )
+            elif measurement:
                 findings.append(Finding("mark", [measurement], mark))
             console.progress("Testing marks", done, len(marks))
         # A mark that lies in the border would otherwise count twice.
@@ -101,6 +108,15 @@ def removable_marks(findings: Iterable[Finding]) -> list[Finding]:
     """The marks that move the classifier, and that an image can do without."""
     relied_on = (each for each in findings if each.strongest.level != "none")
     return [each for each in relied_on if each.mark and not each.mark.is_part_of_the_scene]
+
+
+def ignored_marks(findings: Iterable[Finding]) -> list[Mark]:
+    return [each.mark for each in findings if each.mark and each.is_ignored]
+
+
+def open_loader(data: str, split: str, device: torch.device) -> Loader:
+    """The few images of an audit repay neither a cache nor DALI's start."""
+    return Loader(Split.open(data, split), device, "webdataset", cache_gb=0)
 
 
 def _too_few(contrast: Contrast, train: Cohort, held_out: Cohort) -> Iterator[str]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cfx_dist import console
+from cfx_dist.classifiers.agreement import MOST_SEARCHED, rows_of_each_class, truths_of
 from cfx_dist.classifiers.frozen import Classifier, autocast
 from cfx_dist.classifiers.outputs import Outputs
 from cfx_dist.data.loader import Loader
@@ -110,17 +111,28 @@ class Cohort:
 
 
 def draw_cohort(
-    loaders: Sequence[Loader], predict: Predictor, contrasts: Sequence[Contrast], each: int, task: str
+    loaders: Sequence[Loader],
+    predict: Predictor,
+    contrasts: Sequence[Contrast],
+    each: int,
+    task: str,
+    by_label: bool = False,
 ) -> tuple[Cohort, np.ndarray]:
     """The first `each` images of every contrast's class, and the log-odds of all the images read to find them.
 
-    Shards are shuffled, so these are a fair sample.
+    Shards are shuffled, so these are a fair sample. With `by_label`, images of each true class are read first, which
+    finds a rare class sooner.
     """
     counts, parts, seen = np.zeros(len(contrasts), int), [], list[np.ndarray]()
     for number, loader in enumerate(loaders):
         if counts.min() == each:
             break
-        for batch in loader.read(np.arange(min(len(loader.split), MOST_READ * each - sum(map(len, seen)))), BATCH):
+        rows, outputs = np.arange(len(loader.split)), predict.classifier.outputs
+        if by_label:
+            truths = truths_of(outputs, loader.split.manifest, loader.split.labels[:MOST_SEARCHED])
+            first = rows_of_each_class(truths[:, outputs.explained], each)
+            rows = np.concatenate([first, np.setdiff1d(rows[: MOST_READ * each], first)])
+        for batch in loader.read(rows[: MOST_READ * each - sum(map(len, seen))], BATCH):
             seen.append(log_odds := predict(to_float(batch.images)))
             wanted = [
                 contrast.members(log_odds)[: each - count] for contrast, count in zip(contrasts, counts, strict=True)

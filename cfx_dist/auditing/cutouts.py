@@ -14,7 +14,7 @@ from cfx_dist.auditing.cohorts import Cohort
 from cfx_dist.auditing.interventions import Ink, cut_out
 from cfx_dist.data.transforms import dilate, inpaint
 from cfx_dist.methods.marks import stamped
-from cfx_dist.nets.segmenter import Segmenter, enlarge, shrink, shrink_factor
+from cfx_dist.nets.segmenter import Segmenter, enlarge, holes, shrink, shrink_factor
 
 STEPS, STEPS_PER_GROUP, CROPS, LEARNING_RATE = 250, 50, 24, 8e-3
 PLACES = 4096
@@ -45,7 +45,7 @@ class Cutouts:
 
     def backgrounds(self) -> Tensor:
         x = self.cohort.pixels(self.rows)
-        return inpaint(x, enlarge(dilate(self.masks.float(), 1), x))
+        return inpaint(x, holes(self.masks, x))
 
     def pasted_on(self, x: Tensor) -> Tensor:
         return stamped(x, self.layers())

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cfx_dist.auditing.cohorts import Cohort, Contrast, Predictor
+from cfx_dist.auditing.cohorts import BATCH, Cohort, Contrast, Predictor
 from cfx_dist.auditing.marks import Mark
 from cfx_dist.data.transforms import to_bytes
 from cfx_dist.evaluation.metrics import wilson_interval
@@ -18,7 +18,9 @@ from cfx_dist.nets.segmenter import Segmenter
 LEVELS = {"strong": 0.25, "weak": 0.08}  # by which `changed` must exceed `control`
 LEAST_HOSTS, LEAST_DONORS = 20, 5
 EXAMPLES = 4
-MOSTLY = 0.6
+MOSTLY, RARE, NEGLIGIBLE = 0.6, 0.4, 0.15
+FIRST_HOSTS = 2 * BATCH
+PRECISION = 1.9  # over the root of its images, the width of the interval of a rate of a half
 
 Swap = Callable[[np.ndarray, np.ndarray], Tensor]
 """Gives some images, the hosts, with a property of as many others, the donors."""
@@ -60,7 +62,7 @@ class Measurement:
         return next((level for level, least in LEVELS.items() if self.excess >= least - 1e-9), "none")
 
     @property
-    def is_mostly_seams(self) -> bool:
+    def resembles_control(self) -> bool:
         """Whether a weak effect comes from pasting anything of that shape, more than from what is pasted."""
         return self.level == "weak" and self.control.mean() > MOSTLY * self.changed.mean()
 
@@ -82,10 +84,19 @@ class Finding:
     def strongest(self) -> Measurement:
         return max(self.measurements, key=lambda measurement: measurement.excess)
 
+    @property
+    def is_ignored(self) -> bool:
+        """Whether it is a mark that goes with one class, and neither pasting nor erasing it moves the classifier."""
+        if not self.mark or self.strongest.level != "none" or self.mark.elsewhere > RARE * self.mark.prevalence:
+            return False
+        before, after = map(self.mark.contrast.margin, self.strongest.shifts[1:])
+        return bool(abs(before.sum() - after.sum()) < NEGLIGIBLE * before.sum())
+
     def summary(self) -> dict[str, Any]:
         values = {"kind": self.kind, "output": self.strongest.contrast.output_name, **self.strongest.summary()}
         if self.mark:
             values |= {"prevalence": self.mark.prevalence, "part_of_scene": self.mark.is_part_of_the_scene}
+            values |= {"prevalence_elsewhere": self.mark.elsewhere, "ignored": self.is_ignored}
         return values | {"directions": [measurement.summary() for measurement in self.measurements]}
 
 
@@ -102,7 +113,7 @@ def measure_mark(
         return replace(marks[some], rows=donors).pasted_on(held_out.pixels(hosts[some]))
 
     alike = _of_own_class(contrast, held_out.log_odds[hosts], train, rng)
-    measurement = _run(contrast, given, held_out, hosts, train, marks.rows, alike, predict)
+    measurement = _run(contrast, given, held_out, hosts, train, marks.rows, alike, predict, most)
     rows = contrast.members(held_out.log_odds)[:most]
     erased = held_out[rows].without(partial(segmenter.erase, channels=[mark.channel]), predict)
     return replace(measurement, shifts=Shifts(held_out.places[rows], held_out.log_odds[rows], erased.log_odds))
@@ -117,7 +128,11 @@ def measure_property(
         return None
     alike = _of_own_class(contrast, held_out.log_odds[hosts], held_out, rng, hosts)
     chosen = rng.permutation(donors)[np.arange(len(hosts)) % len(donors)]
-    return _run(contrast, lambda some, rows: swap(hosts[some], rows), held_out, hosts, held_out, chosen, alike, predict)
+
+    def given(some: np.ndarray, rows: np.ndarray) -> Tensor:
+        return swap(hosts[some], rows)
+
+    return _run(contrast, given, held_out, hosts, held_out, chosen, alike, predict, most)
 
 
 def _of_own_class(
@@ -141,10 +156,22 @@ def _run(
     donors: np.ndarray,
     controls: np.ndarray,
     predict: Predictor,
+    most: int,
 ) -> Measurement:
     """`given` takes positions in `hosts`, and the rows of their donors in `source`."""
-    after = predict.of_each(lambda some: given(some, donors[some]), len(hosts))
-    control = predict.of_each(lambda some: given(some, controls[some]), len(hosts))
+
+    def until_precise(rows: np.ndarray) -> np.ndarray:
+        """A rate near 0 or 1 needs fewer hosts to be as precise as one of a half is with `most`."""
+        parts = []
+        for some in np.split(np.arange(len(hosts)), range(FIRST_HOSTS, len(hosts), BATCH)):
+            parts.append(predict(given(some, rows[some])))
+            _, low, high = wilson_interval(contrast.classes(np.concatenate(parts)) == contrast.target).values()
+            if high - low < PRECISION / most**0.5:
+                break
+        return np.concatenate(parts)
+
+    after, control = until_precise(donors), until_precise(controls)
+    hosts = hosts[: len(after)]
     changed, before = contrast.classes(after) == contrast.target, held_out.log_odds[hosts]
     examples = []
     for one in np.flatnonzero(changed)[:EXAMPLES, None]:

@@ -1,17 +1,19 @@
-"""Finds the marks that move a classifier. Candidates are screened by pasting them, grouped, and segmented."""
+"""Finds the marks that move a classifier or plainly go with a class. Candidates are screened, grouped and segmented."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy import ndimage
 from scipy.cluster import hierarchy
 from torch import Tensor
 
 from cfx_dist import console
 from cfx_dist.auditing.cohorts import BATCH, Cohort, Contrast, Predictor
 from cfx_dist.auditing.cutouts import Cutouts, train_segmenter
-from cfx_dist.auditing.proposals import propose, usual_energy
+from cfx_dist.auditing.proposals import propose, salience_maps, usual_energy
 from cfx_dist.data.transforms import dilate, inpaint, to_float
 from cfx_dist.nets.segmenter import Segmenter, shrink
 
@@ -19,10 +21,13 @@ USUAL_IMAGES = 64
 ENOUGH = 96  # effective candidates, at which the screening of a class stops
 # An effect is a share of the way between the two classes' median log-odds. Any large enough piece of an image has one.
 LEAST_EFFECT, EFFECT_PER_AREA = 0.05, 3.0
+# A candidate is kept whatever its effect if it stands out this much more than anything in most of the other images.
+OUTLIER_FACTOR, OUTLIER_QUANTILE = 2.0, 0.7
 LEAST_GROUP = 10
+HOPELESS = 4  # The screening stops half way if no group has this many effective candidates by then.
 GROUPS_PER_CLASS = 3
-GROUP_DISTANCE = 1.0
-FRAGMENT = 0.4  # of the median area, below which a mask is taken for a stray piece of something else
+GROUP_DISTANCE, PURE = 1.0, 0.7
+FRAGMENT = 0.4  # of the lower quartile of its areas, below which a mask is taken for a stray piece of something else
 SAME_MARK = 0.3  # of the pixels of either group's masks, that lie at the other's
 # A piece of the scene itself, such as a chest wall, keeps its place, hardly stands out, and has a modest effect.
 ANATOMY_OVERLAP, ANATOMY_SALIENCE, ANATOMY_EFFECT = 0.18, 16.0, 0.3
@@ -36,6 +41,8 @@ class Mark:
     channel: int  # the segmenter's
     examples: Cutouts  # every one in the class's training images, whatever its effect
     prevalence: float  # the share of those images that have it
+    elsewhere: float  # the same among the other classes
+    least_area: float  # of a mask, in the segmenter's pixels
     is_part_of_the_scene: bool  # It is tested like any other, but never erased.
 
 
@@ -61,13 +68,15 @@ def discover_marks(
         for channel in channels:
             mask = masks[:, [channel]]
             areas = mask.sum((1, 2, 3)).cpu().numpy()
-            found = np.flatnonzero(areas > FRAGMENT * np.median(areas[areas > 0] if areas.any() else 0))
+            known = areas[np.isin(rows, groups[channel][1].rows) & (areas > 0)]
+            found = np.flatnonzero(areas > (least := FRAGMENT * float(np.quantile(known if len(known) else 0, 0.25))))
             if len(found) >= LEAST_GROUP and not any(_overlap(mask, other) or _overlap(other, mask) for other in taken):
                 taken.append(mask)
                 examples = Cutouts(cohort, rows[found], mask[found.tolist()]).with_ink()
                 common = elsewhere[:, channel].any((1, 2)).float().mean() > SCENE_ELSEWHERE * (areas > 0).mean()
                 scene = bool(common) and _fixedness(examples.masks) > SCENE_OVERLAP
-                marks.append(Mark(contrast, channel, examples, len(found) / len(rows), scene))
+                shares = len(found) / len(rows), float((elsewhere[:, channel].sum((1, 2)) > least).float().mean())
+                marks.append(Mark(contrast, channel, examples, *shares, least, scene))
     return segmenter, marks
 
 
@@ -78,57 +87,88 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
 def _screen(
     cohort: Cohort, contrast: Contrast, predict: Predictor, rng: np.random.Generator
 ) -> tuple[Cutouts, np.ndarray, np.ndarray]:
-    """The candidates that move images of the other classes towards the contrast's, by how much, and their salience."""
+    """The candidates that move the other classes towards the contrast's or are outliers, with effects and salience."""
     members, others, margin = (
         contrast.members(cohort.log_odds),
         contrast.others(cohort.log_odds),
         contrast.margin(cohort.log_odds),
     )
     gap = np.median(margin[members]) - np.median(margin[others])
-    usual = usual_energy(shrink(cohort.pixels(others[:USUAL_IMAGES])).cpu().numpy())
+    usual = usual_energy(plain := shrink(cohort.pixels(others[:USUAL_IMAGES])).cpu().numpy())
+    outlying = OUTLIER_FACTOR * np.quantile(salience_maps(plain, usual)[1].max((1, 2, 3)), OUTLIER_QUANTILE)
 
     def effects(candidates: Cutouts) -> np.ndarray:
         hosts = rng.choice(others, len(cohort))[candidates.rows]  # An image's candidates compete on the same one.
         pasted = predict.of_each(lambda some: candidates[some].pasted_on(cohort.pixels(hosts[some])), len(hosts))
         return (contrast.margin(pasted) - margin[hosts]) / gap
 
-    found = []
-    for some in np.array_split(members, len(members) // BATCH + 1):
+    def joined() -> tuple[Cutouts, np.ndarray, np.ndarray]:
+        rows, masks, mean, salience = map(np.concatenate, zip(*found, strict=True))
+        return Cutouts(cohort, rows, torch.from_numpy(masks[:, None]).to(cohort.images.device)), mean, salience
+
+    found, effective, batches = [], np.zeros(0, bool), np.array_split(members, math.ceil(len(members) / BATCH))
+    for done, some in enumerate(batches, 1):
         numbers, salience, proposed = propose(shrink(cohort.pixels(some)).cpu().numpy(), usual)
         candidates = Cutouts(cohort, some[numbers], torch.from_numpy(proposed[:, None]).to(cohort.images.device))
-        first, needed = effects(candidates), LEAST_EFFECT + EFFECT_PER_AREA * proposed.mean((1, 2))
-        best = _without_overlaps(numbers, proposed, first, np.flatnonzero(first > needed / 2))
-        mean = (first[best] + effects(candidates[best])) / 2
-        kept = best[passed := mean > needed[best]]
-        found.append((candidates.rows[kept], proposed[kept], mean[passed], salience[kept]))
-        if sum(len(part[0]) for part in found) >= ENOUGH:
+        effect, needed = effects(candidates), LEAST_EFFECT + EFFECT_PER_AREA * proposed.mean((1, 2))
+        hopeful = np.flatnonzero(effect > needed / 2)
+        # Of those that overlap, the most effective for its size is the mark without its surroundings.
+        best = _without_overlaps(
+            numbers, proposed, hopeful[np.argsort(-(effect / proposed.sum((1, 2)) ** 0.25)[hopeful])]
+        )
+        effect[best] = (effect[best] + effects(candidates[best])) / 2
+        passed = best[effect[best] > needed[best]]
+        outliers = _boldest(candidates, np.flatnonzero(salience > outlying / 2))
+        outliers = outliers[np.isin(numbers[outliers], numbers[salience > outlying])]
+        kept = _without_overlaps(numbers, proposed, np.concatenate([passed, outliers]))
+        found.append((candidates.rows[kept], proposed[kept], effect[kept], salience[kept]))
+        effective = np.append(effective, np.isin(kept, passed))
+        halfway = done == len(batches) // 2 > 2
+        if effective.sum() >= ENOUGH or (halfway and not _group(*(each[effective] for each in joined()), HOPELESS)):
             break
-    rows, masks, mean, salience = map(np.concatenate, zip(*found, strict=True))
-    return Cutouts(cohort, rows, torch.from_numpy(masks[:, None]).to(cohort.images.device)), mean, salience
+    return joined()
 
 
-def _without_overlaps(numbers: np.ndarray, masks: np.ndarray, effects: np.ndarray, hopeful: np.ndarray) -> np.ndarray:
-    """Of an image's candidates that overlap, the most effective for its size: the mark without its surroundings."""
-    kept: list[int] = []
-    for one in hopeful[np.argsort(-effects[hopeful] / masks[hopeful].sum((1, 2)) ** 0.25)]:
-        if not any(numbers[other] == numbers[one] and (masks[other] & masks[one]).any() for other in kept):
+def _boldest(candidates: Cutouts, some: np.ndarray) -> np.ndarray:
+    """For each image, which of `some` differs most from its background, for its size: a ruler, and not its ticks."""
+    if not len(some):
+        return some
+    x, masks = shrink(candidates.cohort.pixels(candidates.rows[some])), candidates.masks[some].float()
+    energy = ((x - inpaint(x, dilate(masks, 1))).square() * masks).sum((1, 2, 3)) / masks.sum((1, 2, 3)).sqrt()
+    ranked = some[np.argsort(-energy.cpu().numpy())]
+    return ranked[np.unique(candidates.rows[ranked], return_index=True)[1]]
+
+
+def _without_overlaps(numbers: np.ndarray, masks: np.ndarray, ranked: np.ndarray) -> np.ndarray:
+    """Of an image's candidates that touch, the first in `ranked`. The others would carry it along in their rims."""
+    kept, near = list[int](), ndimage.maximum_filter(masks, 3, axes=(1, 2))
+    for one in ranked:
+        if not any(numbers[other] == numbers[one] and (near[other] & masks[one]).any() for other in kept):
             kept.append(one)
     return np.array(kept, int)
 
 
-def _group(candidates: Cutouts, effects: np.ndarray, salience: np.ndarray) -> list[Cutouts]:
+def _group(candidates: Cutouts, effects: np.ndarray, salience: np.ndarray, least: int = LEAST_GROUP) -> list[Cutouts]:
     """Groups of one look, the most effective first. Shape is left out, since no two tubes share one."""
-    if len(candidates) < LEAST_GROUP:
+    if len(candidates) < least:
         return []
     numbers = hierarchy.fclusterdata(_appearance(candidates), GROUP_DISTANCE, "distance", method="average")
     groups = [np.flatnonzero(numbers == number) for number in np.unique(numbers)]
-    groups = sorted((group for group in groups if len(group) >= LEAST_GROUP), key=lambda group: -effects[group].sum())
+    groups = sorted((group for group in groups if len(group) >= least), key=lambda group: -effects[group].sum())
 
     def is_anatomy(group: np.ndarray) -> bool:
         ordinary = np.median(salience[group]) < ANATOMY_SALIENCE and effects[group].mean() < ANATOMY_EFFECT
         return ordinary and _fixedness(candidates.masks[group]) > ANATOMY_OVERLAP
 
-    return [candidates[group] for group in groups if not is_anatomy(group)][:GROUPS_PER_CLASS]
+    return [_purest(candidates[group]) for group in groups if not is_anatomy(group)][:GROUPS_PER_CLASS]
+
+
+def _purest(group: Cutouts) -> Cutouts:
+    """Without the masks that have run into something of another colour, which the segmenter would learn too."""
+    x = shrink(group.cohort.pixels(group.rows)).where(group.masks, torch.nan).flatten(2)
+    colour = x.nanmedian(2).values.median(0).values
+    strays = (x - colour[:, None]).abs().mean(1).nanquantile(0.75, 1)
+    return group[np.sort(strays.argsort().cpu().numpy()[: max(round(PURE * len(group)), LEAST_GROUP)])]
 
 
 def _fixedness(masks: Tensor) -> float:

@@ -27,7 +27,11 @@ COLUMNS = ("finding", "rank", "split", "image", "before", "after", "shift")
 
 def audit_record(audit: Audit, with_images: bool) -> dict[str, Any]:
     """All that a page shows of it."""
-    shown = {name: each for name, each in audit.findings.items() if with_images and each.strongest.level != "none"}
+    shown = {
+        name: each
+        for name, each in audit.findings.items()
+        if with_images and (each.is_ignored or each.strongest.level != "none")
+    }
     return audit.summary() | {"levels": LEVELS, "pictures": {name: _pictures(each) for name, each in shown.items()}}
 
 

@@ -38,10 +38,15 @@ def usual_energy(images: np.ndarray) -> list[np.ndarray]:
     return [mean + mean.mean() + 1e-6 for mean in means]
 
 
+def salience_maps(images: np.ndarray, usual: list[np.ndarray]) -> tuple[list[np.ndarray], np.ndarray]:
+    """The top-hats, and their energy against the usual one, [N, top-hats, H, W]."""
+    maps = list(top_hats(images))
+    return maps, np.stack([_energy(top_hat) / energy for top_hat, energy in zip(maps, usual, strict=True)], 1)
+
+
 def propose(images: np.ndarray, usual: list[np.ndarray]) -> tuple[np.ndarray, ...]:
     """Each candidate's image number, salience and mask [M, H, W]. `usual` is from images that should lack the marks."""
-    maps = list(top_hats(images))
-    salience = np.stack([_energy(top_hat) / energy for top_hat, energy in zip(maps, usual, strict=True)], 1)
+    maps, salience = salience_maps(images, usual)
     numbers, peaks, masks = list[int](), [], [np.zeros(images.shape[2:], bool)]
     for number, own in enumerate(salience):
         kept: list[np.ndarray] = []

@@ -32,3 +32,8 @@ def read_regions(region: str, splits: Sequence[Split], places: np.ndarray) -> np
 
 def regions_of(region: str, split: Split, rows: np.ndarray) -> np.ndarray:
     return read_regions(region, [split], np.column_stack([np.zeros_like(rows), rows]))
+
+
+def region_fingerprint(region: str | None) -> dict[str, str]:
+    """Packed masks are part of the data's."""
+    return {"region": file.sha256()} if region and (file := Location.of(region)).exists() and not file.is_dir() else {}

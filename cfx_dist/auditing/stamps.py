@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cfx_dist.auditing.audit import Audit, removable_marks
+from cfx_dist.auditing.audit import Audit, ignored_marks, removable_marks
 from cfx_dist.auditing.cohorts import Predictor
 from cfx_dist.auditing.cutouts import Cutouts
-from cfx_dist.auditing.marks import FRAGMENT, Mark
+from cfx_dist.auditing.marks import Mark
 from cfx_dist.data.transforms import blur
 from cfx_dist.methods.marks import PLACES, MarkEditor, cell_size, shifted, stamped, surroundings
 
@@ -37,6 +37,9 @@ def editor_state(audit: Audit, predict: Predictor) -> dict[str, Tensor]:
         if likeness >= LEAST_LIKENESS or finding.strongest.level == "strong":
             marks.append(finding.mark)
             parts.append(part)
+    for mark in ignored_marks(audit.findings.values()):
+        marks.append(mark)
+        parts.append(_without_stamp(mark))
     if not marks or not audit.segmenter:
         return {}
     state = {name: torch.stack([part[name] for part in parts]) for name in parts[0]}
@@ -61,6 +64,18 @@ def _line(before: np.ndarray, after: np.ndarray) -> Tensor:
     return torch.tensor(np.stack([slope, np.median(change - slope * before, 0)]))
 
 
+def _without_stamp(mark: Mark) -> dict[str, Tensor]:
+    x = mark.examples.cohort.pixels(mark.examples.rows[:1])[0]
+    return {
+        "stamps": x.new_zeros(1 + len(x), *x.shape[1:]),
+        "places": x.new_zeros(PLACES, 2).long(),
+        "centres": x.new_zeros(PLACES).long(),
+        "backgrounds": x.new_zeros(len(x)),
+        "least_areas": x.new_tensor(mark.least_area),
+        "towards": x.new_zeros(len(mark.contrast.outputs.names)),
+    }
+
+
 def _stamp_and_places(mark: Mark, predict: Predictor) -> tuple[dict[str, Tensor], float]:
     examples, contrast = mark.examples[np.arange(min(len(mark.examples), MOST_READ))], mark.contrast
     cohort, x = examples.cohort, examples.cohort.pixels(examples.rows)
@@ -79,16 +94,13 @@ def _stamp_and_places(mark: Mark, predict: Predictor) -> tuple[dict[str, Tensor]
         rows, columns = (pixels // cell_size(x)).T
         return rows * colours.shape[3] + columns
 
-    towards = x.new_zeros(len(contrast.outputs.names))
-    column, sign = contrast.column
-    towards[column] = sign
-    return {
+    part, (column, sign) = _without_stamp(mark), contrast.column
+    part["towards"][column] = sign
+    return part | {
         "stamps": stamp,
         "places": places,
         "centres": cells(places + size // 2),
         "backgrounds": colours.flatten(2)[torch.arange(len(x)), :, cells(middles)].median(0).values,
-        "least_areas": FRAGMENT * examples.masks.float().sum((1, 2, 3)).median(),
-        "towards": towards,
     }, likeness
 
 

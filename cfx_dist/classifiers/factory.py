@@ -41,7 +41,9 @@ def load_classifier(
     network, preprocess = _open(settings, sample.images, model, gradients)
     scores = torch.cat([network(preprocess(part).contiguous()).float() for part in to_float(sample.images).split(32)])
     outputs = _outputs(settings, network, manifest, scores, sample.labels)
-    return Classifier(network, preprocess, outputs, _readout(settings, outputs).to(train.device))
+    return Classifier(
+        network, preprocess, outputs, _readout(settings, outputs).to(train.device), first_scores=scores[:SAMPLE]
+    )
 
 
 def reload_classifier(

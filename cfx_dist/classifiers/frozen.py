@@ -128,6 +128,7 @@ class Classifier:
     readout: Readout
     mixed_precision: bool = False
     student: nn.Module | None = None  # stands in for the gradient of a network that has none
+    first_scores: Tensor | None = None  # for the first training images, if it was loaded on them
 
     def scores(self, x: Tensor) -> Tensor:
         x = self.preprocess(x)

@@ -44,7 +44,9 @@ def check_classifier(
     truths = truths_of(outputs, split.manifest, split.labels[:MOST_SEARCHED])
     rows = rows_of_each_class(truths[:, outputs.explained], max(LEAST_OF_A_CLASS, 64 // len(outputs.explained)), SAMPLE)
     batch, truths = train.take(rows), truths[rows]
-    scores = torch.cat([classifier.scores(to_float(part)).float() for part in batch.images.split(BATCH)])
+    known = [] if classifier.first_scores is None else [classifier.first_scores]
+    rest = batch.images[sum(map(len, known)) :].split(BATCH)
+    scores = torch.cat(known + [classifier.scores(to_float(part)).float() for part in rest if len(part)])
     log_odds = classifier.readout(scores)
     _check_function(classifier, to_float(batch.images[:16]), log_odds[:16], gradients)
     yes_or_no = batch.labels[:, [label.kind == "binary" for label in split.manifest.labels]]

@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 from cfx_dist import console
-from cfx_dist.auditing.audit import run_audit
+from cfx_dist.auditing.audit import HELD_OUT, open_loader, run_audit
 from cfx_dist.auditing.presentation import audit_record, image_table
+from cfx_dist.auditing.regions import region_fingerprint
 from cfx_dist.classifiers.factory import load_classifier
 from cfx_dist.classifiers.formats import PythonModel, check_weights
 from cfx_dist.classifiers.import_path import absolute
@@ -17,7 +18,6 @@ from cfx_dist.config.base import is_path
 from cfx_dist.config.commands import AuditSettings
 from cfx_dist.config.recipes import merged
 from cfx_dist.data.dataset import Split
-from cfx_dist.data.loader import Loader
 from cfx_dist.data.manifest import Manifest
 from cfx_dist.data.transforms import to_float
 from cfx_dist.distributed.storage_checks import require_persistent
@@ -28,7 +28,7 @@ from cfx_dist.runs.directory import REPORT, RunInputs
 from cfx_dist.storage.checksums import write_checksums
 from cfx_dist.storage.location import Location
 from cfx_dist.storage.output_folders import AUDIT_RECORD, differences, locked
-from cfx_dist.training.dist import DistEnv, choose_precision
+from cfx_dist.training.dist import DistEnv, choose_precision, keep_freed_memory
 
 IMAGES = "images.csv"
 _MAY_CHANGE = {"report_images", "gpus_per_worker"}
@@ -54,8 +54,8 @@ def audit(classifier: ClassifierSource = None, **overrides: Any) -> dict[str, An
 
 
 def _audit(settings: AuditSettings, model: PythonModel | None, env: DistEnv) -> dict[str, Any]:
-    out, splits = Location.of(settings.out), [Split.open(settings.data, name) for name in ("train", "test", "val")]
-    train, *held_out = (Loader(split, env.device, "webdataset", cache_gb=0) for split in splits)
+    out, train = Location.of(settings.out), open_loader(settings.data, "train", env.device)
+    keep_freed_memory(env.device)
     check_weights(settings.classifier, model)
     classifier, precision = (
         load_classifier(settings.classifier, train, model, gradients=False),
@@ -64,25 +64,25 @@ def _audit(settings: AuditSettings, model: PythonModel | None, env: DistEnv) -> 
     check_classifier(classifier, settings.classifier, train, gradients=False)
 
     fingerprints = {"data": train.split.manifest.fingerprint(), "classifier": classifier.network.fingerprint}
+    fingerprints |= region_fingerprint(settings.region)
     inputs = RunInputs(
         fingerprints, probe_of(classifier, settings.classifier, train.first(1).images[:0].cpu().numpy(), env.device)
     )
     asked = {key: value for key, value in settings.dotted().items() if not is_path(key) and key not in _MAY_CHANGE}
-    if region := settings.region:
-        asked["region"] = Location.of(region).sha256() if Location.of(region).exists() else region
+    asked["region"] = "a file" if "region" in fingerprints else settings.region
     if earlier := AUDIT_RECORD.earlier(out):
-        changes = differences(earlier["settings"], {"region": None} | asked)
+        changes = differences(earlier["settings"], asked)
         AUDIT_RECORD.refuse(out, changes + inputs.changes_since(earlier["fingerprints"], earlier.get("probe")))
 
     result = run_audit(
-        classifier.accelerated(to_float(train.first(16).images), precision), train, held_out, settings, precision
+        classifier.accelerated(to_float(train.first(16).images), precision), settings, env.device, precision
     )
     if not result.findings:
         raise UserError(" ".join(["Nothing could be tested.", *result.untested[:2]]))
     AUDIT_RECORD.write(
         out, {**result.summary(), "settings": asked, **asdict(inputs)}
     )  # first, since it claims the folder
-    (out / IMAGES).write(image_table(result, splits[1:]))
+    (out / IMAGES).write(image_table(result, [Split.open(settings.data, name) for name in HELD_OUT]))
     (out / REPORT).write(render_page("audit.html", audit=audit_record(result, settings.report_images)))
     write_checksums(out, [IMAGES, REPORT])
     return AUDIT_RECORD.read(out)

@@ -102,7 +102,11 @@ def compare(runs: Sequence[Location], out: Location, options: EvaluateSettings, 
 
     loader, table = Loader(held_out, env.device, ctx.settings.loader, cache_gb=0), dict[str, Scores]()
     evaluator = Evaluator.prepare(ctx, loader, ctx.out, download=options.download)
-    report = ReportWithPapers(ctx.generator_settings, audit := audited(ctx)[1])
+    if (audit := audited(ctx)[1]) and options.data:
+        audit["untested"] += [
+            "The data of --data. These findings are from the run's own: `cfx audit` tests other data."
+        ]
+    report = ReportWithPapers(ctx.generator_settings, audit)
     for label, (generator, settings) in methods.items():
         console.say(f"{label}:")
         show = partial(report.add_plane if table else report.add, method=label)

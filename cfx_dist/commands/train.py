@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 RETRIES = 3
 
-type ClassifierSource = "str | os.PathLike[str] | nn.Module | Callable[..., Any] | None"
+type ClassifierSource = str | os.PathLike[str] | nn.Module | Callable[..., Any] | None
 
 
 def train(recipe: str | os.PathLike[str], classifier: ClassifierSource = None, **overrides: Any) -> dict[str, Any]:

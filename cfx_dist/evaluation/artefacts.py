@@ -6,6 +6,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cfx_dist.data.transforms import blur, to_float
+from cfx_dist.inference.engine import in_batches
+from cfx_dist.nets.segmenter import shrink
 
 REFERENCE_IMAGES, BATCH = 256, 32
 LIMITS = {"noise": 1.0, "foreign": 1.5, "burnt": 0.02}
@@ -35,12 +37,13 @@ class ArtefactTests:
 
     def measure(self, images: np.ndarray, edits: np.ndarray) -> dict[str, np.ndarray]:
         """For uint8 `images` and their float `edits`, both [N, H, W, C]."""
-        parts = []
-        for start in range(0, len(images), BATCH):
-            x = to_float(torch.tensor(images[start : start + BATCH], device=self.device))
-            edit = torch.tensor(edits[start : start + BATCH], device=self.device).permute(0, 3, 1, 2).nan_to_num()
-            parts.append(torch.stack([self._noise(x, edit), self._foreign(x, edit), self._burnt(x, edit)]))
-        return dict(zip(LIMITS, torch.cat(parts, 1).cpu().numpy(), strict=True))
+
+        def of_batch(images: np.ndarray, edits: np.ndarray) -> np.ndarray:
+            x = to_float(torch.tensor(images, device=self.device))
+            edit = torch.tensor(edits, device=self.device).permute(0, 3, 1, 2).nan_to_num()
+            return torch.stack([self._noise(x, edit), self._foreign(x, edit), self._burnt(x, edit)], 1).cpu().numpy()
+
+        return dict(zip(LIMITS, in_batches(of_batch, BATCH, images, edits).T, strict=True))
 
     def _noise(self, x: Tensor, edit: Tensor) -> Tensor:
         """How much rougher than real images the edit is, whatever its size. Scaling the image's own detail is free."""
@@ -84,7 +87,7 @@ def _extremes(x: Tensor) -> Tensor:
 
 
 def _shrunk(x: Tensor) -> Tensor:
-    small = F.avg_pool2d(x, max(round(max(x.shape[2:]) / PATCH_IMAGE), 1), ceil_mode=True)
+    small = shrink(x, PATCH_IMAGE)
     return F.pad(small, (0, max(PATCH - small.shape[3], 0), 0, max(PATCH - small.shape[2], 0)))
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from cfx_dist.classifiers.outputs import logit, sigmoid, take
 from cfx_dist.evaluation.artefacts import ArtefactTests
 from cfx_dist.inference.engine import apply_edit
-from cfx_dist.inference.strength_search import Result, explain_batch
+from cfx_dist.inference.strength_search import Result, explain_batch, scaled_marks
 from cfx_dist.inference.torch_engine import TorchEngine
 
 
@@ -60,8 +60,8 @@ class EvalResults:
             self.confirmed &= self.predicted_class(engine.run(network, self.result.counterfactuals)) == self.wanted
         # Marks are cut from real images with no help from the classifier, so a flip by them alone confirms itself.
         self.by_marks, edits = np.zeros(len(images), bool), self.result.edits
-        if len(marks := self.result.one_pass.mark_edits):
-            marks = marks * self.result.strength.clip(max=1)[:, None, None, None]
+        if len(self.result.one_pass.mark_edits):
+            marks = scaled_marks(self.result.one_pass, slice(None), self.result.strength)
             images, edits = apply_edit(images, marks), edits - marks
             marked = self.predicted_class(engine.predict_log_odds(images))
             self.by_marks = self.result.reached & (marked == self.wanted)

@@ -11,6 +11,7 @@ CAVEAT = (
     "too. Finding nothing does not prove that it has no shortcut: only marks, the border, tone, sharpness and a given "
     "region are tested."
 )
+NOTHING_FOUND = "No test changed clearly more predictions than its control did."
 CHANGES = {
     "mark": "Adding this mark",
     "scene": "Adding this part of the scene from '{towards}' images",
@@ -72,11 +73,11 @@ def sentence(finding: Mapping[str, Any]) -> str:
 
 def describe_audit(summary: Mapping[str, Any]) -> str:
     found = [each for each in summary["findings"] if each["level"] != "none"]
-    lines = ["The classifier relies on:" if found else "None of the tests changes the classifier's predictions."]
+    lines = ["The classifier relies on:" if found else NOTHING_FOUND]
     lines = lines if summary["findings"] else ["The audit could test nothing."]
     lines += [f"  {each['id']} ({each['level']}): {sentence(each)}" for each in found]
     if others := [each["id"] for each in summary["findings"] if each["level"] == "none"]:
-        lines.append(f"Tested, with no effect beyond the control: {', '.join(others)}.")
+        lines.append(f"Tested, with too little effect to count: {', '.join(others)}.")
     lines += [f"Not tested: {reason}" for reason in summary["untested"]]
     for worst in summary.get("groups", [])[:1]:
         lines.append(

@@ -49,7 +49,7 @@ def export_generator(
     with torch.no_grad():
         prepared = classifier.preprocess(to_float(example)).contiguous()
         width = classifier.network(prepared).shape[1]
-    marks = MARKS if getattr(generator, "marks", None) else ()
+    marks = MARKS if generator.marks else ()
     exported = _halved(generator) if precision == "fp16" else generator
 
     if network is None:

@@ -121,13 +121,16 @@ def _search(engine: Engine, images: np.ndarray, result: Result) -> Result:
 
 
 def _scaled(first: Generation, rows: np.ndarray, strength: np.ndarray) -> np.ndarray:
-    """Marks stop at full strength. Beyond it, an erased one would come back as its negative."""
     each = (-1, *[1] * (first.edits.ndim - 1))
-    edits = first.edits[rows] * strength.reshape(each)
-    if len(first.mark_edits):
-        beyond = (strength - 1 / first.mark_amounts[rows].clip(min=1 / STRONGEST)).clip(min=0)
-        edits -= first.mark_edits[rows] * beyond.reshape(each)
-    return edits
+    if not len(first.mark_edits):
+        return first.edits[rows] * strength.reshape(each)
+    return (first.edits[rows] - first.mark_edits[rows]) * strength.reshape(each) + scaled_marks(first, rows, strength)
+
+
+def scaled_marks(first: Generation, rows: np.ndarray | slice, strength: np.ndarray) -> np.ndarray:
+    """Marks stop at full strength. Beyond it, an erased one would come back as its negative."""
+    factor = np.minimum(strength, 1 / first.mark_amounts[rows].clip(min=1 / STRONGEST))
+    return first.mark_edits[rows] * factor.reshape(-1, *[1] * (first.edits.ndim - 1))
 
 
 def _strongest_unclipped(images: np.ndarray, edits: np.ndarray, limit: float) -> np.ndarray:

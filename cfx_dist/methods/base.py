@@ -14,6 +14,7 @@ from cfx_dist.config.run import RunSettings
 from cfx_dist.data.loader import Batch, Loader
 from cfx_dist.data.manifest import Label
 from cfx_dist.data.transforms import to_float, warp
+from cfx_dist.methods.marks import MarkEditor
 from cfx_dist.methods.targets import TargetSampler
 
 Tensors = dict[str, Tensor]
@@ -122,6 +123,7 @@ class Generator(Method):
         assert task.classifier is not None
         self.classifier = task.classifier
         self.targets = TargetSampler(task.classifier.outputs)
+        self.marks: MarkEditor | None = None
 
     def setup(self, data: TrainingData) -> TrainingData:
         return replace(data, sampling_weights=self.targets.calibrate(data.log_odds))

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from cfx_dist.data.transforms import dilate, inpaint
 from cfx_dist.methods.targets import TargetSampler, gather
-from cfx_dist.nets.segmenter import Segmenter, enlarge
+from cfx_dist.nets.segmenter import Segmenter, enlarge, holes
 
 PLACES = 8
 TIE_BREAK = 1e-3  # between places on a flat background, where rounding would otherwise choose
@@ -20,6 +20,7 @@ class Marked(NamedTuple):
     """What is left for the residual. It reads `clean`, and its edit is added to `canvas`."""
 
     canvas: Tensor  # the images, with marks erased and pasted as asked
+    editable: Tensor  # [N, 1, H, W]: 0 on the marks that the classifier ignores, and 1 elsewhere
     clean: Tensor  # the images without any mark
     clean_t0: Tensor  # the expected log-odds of `clean`
     clean_t1: Tensor  # those that `clean` must reach for `canvas` to meet the target
@@ -34,7 +35,7 @@ class MarkEditor(nn.Module):
     centres: Tensor  # [M, PLACES]: the cell of `surroundings`, in reading order, where its middle then lies
     backgrounds: Tensor  # [M, C]: the colour on which it usually lies
     least_areas: Tensor  # [M]: of a mask that is the mark, and not a stray piece of something else
-    towards: Tensor  # [M, K]: 1 or -1 for the output that it raises or lowers
+    towards: Tensor  # [M, K]: 1 or -1 for the output that it raises or lowers. All 0 if the classifier ignores it
     pasting: Tensor  # [M, 2, K]: the change of log-odds `t` is about `slope * t + offset`
     erasing: Tensor
 
@@ -48,13 +49,13 @@ class MarkEditor(nn.Module):
         self.requires_grad_(False)
 
     def find(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Which marks each image has [N, M], where they are [N, M, H, W], and the images without any."""
+        """Which marks each image has [N, M], the segmenter's masks, and the images without any mark."""
         masks = self.segmenter(x)
-        present, holes = (masks.sum((2, 3)) - self.least_areas).clamp(0, 1), enlarge(dilate(masks, 1), x)
-        return present, holes, inpaint(x, holes.amax(1, keepdim=True))
+        present = (masks.sum((2, 3)) - self.least_areas).clamp(0, 1)
+        return present, masks, inpaint(x, holes(masks.amax(1, keepdim=True), x))
 
     def forward(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor, targets: TargetSampler) -> Marked:
-        present, holes, clean = self.find(x)
+        present, masks, clean = self.find(x)
         asked = ((t1 - t0)[:, None] * self.towards).sum(2)
         erased, pasted = (asked < 0).float(), (1 - present) * (asked > 0)
         if targets.softmax:  # Several classes may rise, and only the one that gains most is to get its marks.
@@ -66,14 +67,16 @@ class MarkEditor(nn.Module):
         way, flip = (gather(t - t0, output) for t in (t1, targets.flip(t0, output)[0]))
         reach = torch.minimum(gather(effect, output) * way.sign(), flip.abs()).clamp(min=LEAST_EFFECT)
         amount = (way.abs() / reach).clamp(max=1)[:, None]
-        canvas = x + (holes * (amount * erased)[:, :, None, None]).amax(1, keepdim=True) * (clean - x)
+        canvas = x + holes((masks * (amount * erased)[:, :, None, None]).amax(1, keepdim=True), x) * (clean - x)
         for mark in range(len(self.stamps)):
             stamp = self.stamp_for(clean, mark) * (amount * pasted)[:, mark, None, None, None]
             canvas = stamped(canvas, stamp)
 
         left = t1 - t0 - amount * effect
         t_clean = t0 + _effect(self.erasing, present, t0)
-        return Marked(canvas, clean, t_clean, t_clean + left * (left * (t1 - t0) > 0), amount[:, 0])
+        ignored = (masks * (present * (1 - self.towards.abs().amax(1)))[:, :, None, None]).amax(1, keepdim=True)
+        editable = enlarge(dilate(1 - dilate(ignored, 1), 1), x)  # a closing, which fills a ruler's ticks
+        return Marked(canvas, editable, clean, t_clean, t_clean + left * (left * (t1 - t0) > 0), amount[:, 0])
 
     def stamp_for(self, x: Tensor, mark: int) -> Tensor:
         """At the place whose colour is nearest to the mark's usual background: on the leaf, and not beside it."""

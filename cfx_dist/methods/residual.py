@@ -100,7 +100,6 @@ class Residual(Generator):
         self.register_buffer("mean", torch.zeros(latent))
         self.register_buffer("spread", torch.ones(()))
         self.register_buffer("batch_moments", torch.zeros(2, *latent), persistent=False)
-        self.marks: MarkEditor | None = None
         self.register_load_state_dict_pre_hook(_upgrade_format_1)
         self.register_load_state_dict_pre_hook(_take_stored_marks)
 
@@ -136,7 +135,7 @@ class Residual(Generator):
     def _marked(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> Marked:
         if self.marks:
             return self.marks(x, t0, t1, output, self.targets)
-        return Marked(x, x, t0, t1, torch.zeros_like(output))
+        return Marked(x, torch.ones_like(x[:, :1]), x, t0, t1, torch.zeros_like(output))
 
     def _redrawn(self, count: int) -> int:
         """How many images of a batch go through the classifier, which costs far more than the rest of a step."""
@@ -180,7 +179,7 @@ class Residual(Generator):
             few = slice(self._redrawn(len(x)))
             opening, change = self._render(x[few], z[few], [band[few] for band in bands], move[few], gate[few])
             x, t0, t1, output = (inputs[name][few] for name in ("canvas", "t0", "t1", "output"))
-            edit = opening * change
+            edit = opening * change * inputs["editable"][few]
             t = self.classifier((x + self._unclipped(x, edit)).clamp(0, 1))
             # A bright sticker is small in area, so area alone would let it through for the slightest reaction.
             losses["gate_energy"] = (opening * change.detach()).square().mean()
@@ -225,10 +224,10 @@ class Residual(Generator):
         return self.edits(x, t0, t1, output)[0]
 
     def edits(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor) -> tuple[Tensor, ...]:
-        canvas, clean, t0, t1, amount = self._marked(x, t0, t1, output)
+        canvas, editable, clean, t0, t1, amount = self._marked(x, t0, t1, output)
         z, bands = self._with_contrast(clean, self.autoencoder.encode(clean))
         opening, change = self._render(clean, z, bands, *self._move((z - self.mean) / self.spread, t0, t1))
-        edit = self._unclipped(canvas, opening * change)
+        edit = self._unclipped(canvas, opening * change * editable if self.marks else opening * change)
         return (canvas - x + edit, canvas - x, amount) if self.marks else (edit,)
 
     def _move(self, u: Tensor, t0: Tensor, t1: Tensor) -> tuple[Tensor, Tensor]:

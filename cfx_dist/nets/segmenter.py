@@ -16,18 +16,23 @@ LEAST_PIXELS, LARGEST = 4, 0.12  # of a mask, the second as a share of the image
 FAINT_LOGIT, GROWTH = -1.0, 8  # A mask grows by up to this many pixels into where the network is less sure.
 
 
-def shrink_factor(shape: Sequence[int]) -> int:
-    return max(round(max(shape) / WORKING_SIZE), 1)
+def shrink_factor(shape: Sequence[int], size: int = WORKING_SIZE) -> int:
+    return max(round(max(shape) / size), 1)
 
 
-def shrink(x: Tensor) -> Tensor:
-    return F.avg_pool2d(x, shrink_factor(x.shape[2:]), ceil_mode=True)
+def shrink(x: Tensor, size: int = WORKING_SIZE) -> Tensor:
+    return F.avg_pool2d(x, shrink_factor(x.shape[2:], size), ceil_mode=True)
 
 
 def enlarge(mask: Tensor, like: Tensor) -> Tensor:
     """A mask of shrunk images, at the size of the images `like`."""
     larger = F.interpolate(mask.float(), scale_factor=shrink_factor(like.shape[2:]))
     return larger[..., : like.shape[2], : like.shape[3]]
+
+
+def holes(masks: Tensor, like: Tensor) -> Tensor:
+    """What is inpainted to erase each of `masks`: the mask and a rim around it, at the size of the images `like`."""
+    return enlarge(dilate(masks.float(), 1), like)
 
 
 class UNet(nn.Module):
@@ -75,7 +80,7 @@ class Segmenter(nn.Module):
         return masks * (LARGEST * masks.shape[2] * masks.shape[3] - masks.sum((2, 3), keepdim=True)).clamp(0, 1)
 
     def erase(self, x: Tensor, channels: list[int]) -> Tensor:
-        return inpaint(x, enlarge(dilate(self(x)[:, channels].amax(1, keepdim=True), 1), x))
+        return inpaint(x, holes(self(x)[:, channels].amax(1, keepdim=True), x))
 
     def state_dict_for(self, channels: list[int]) -> dict[str, Tensor]:
         """That of a segmenter of these marks alone."""

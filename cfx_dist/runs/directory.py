@@ -30,7 +30,7 @@ class RunInputs:
     probe: Probe | None = None
 
     def changes_since(self, fingerprints: Mapping[str, Any], probe: Probe | None) -> list[str]:
-        ours = {key: self.fingerprints.get(key) for key in ("data", "classifier", "autoencoder")}
+        ours = {key: self.fingerprints.get(key) for key in ("data", "classifier", "autoencoder", "region")}
         return other_contents(fingerprints, ours) or (
             [] if is_same_classifier(probe, self.probe) else ["classifier (other predictions)"]
         )

@@ -7,7 +7,7 @@ from dataclasses import asdict
 import numpy as np
 import torch
 
-from cfx_dist.auditing.regions import regions_of
+from cfx_dist.auditing.regions import region_fingerprint, regions_of
 from cfx_dist.classifiers.formats import PythonModel, check_weights
 from cfx_dist.classifiers.import_path import absolute
 from cfx_dist.classifiers.sanity import check_classifier
@@ -93,6 +93,7 @@ def check_inputs(
         if len(train.shape) != 3:
             raise UserError("region is for images, and data holds vectors. Omit it.")
         regions_of(trial.region, ctx.test.split, np.arange(min(len(ctx.test.split), trial.test_images)))
+        fingerprints |= region_fingerprint(trial.region)
     if not classifier_checked:
         check_classifier(ctx.classifier, trial.classifier, ctx.train)
     return settings, RunInputs(fingerprints | {"classifier": ctx.classifier.network.fingerprint}, ctx.probe())

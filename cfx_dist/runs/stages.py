@@ -18,7 +18,7 @@ from cfx_dist.config.commands import AuditSettings
 from cfx_dist.config.methods import DistillationSettings
 from cfx_dist.config.registry import settings_class
 from cfx_dist.config.run import RunSettings
-from cfx_dist.data.loader import EVAL_BATCH, Loader
+from cfx_dist.data.loader import EVAL_BATCH
 from cfx_dist.data.transforms import to_float
 from cfx_dist.methods.base import Generator, Method, Tensors, TrainingData, build_method
 from cfx_dist.methods.distillation import Distillation
@@ -82,10 +82,9 @@ def audited(ctx: RunContext) -> tuple[Tensors, dict[str, Any]]:
 
 @torch.no_grad()
 def _audit(ctx: RunContext) -> tuple[Tensors, dict[str, Any]]:
-    run, loaders = ctx.generator_settings, (ctx.train, ctx.test, ctx.val)
+    run = ctx.generator_settings
     settings = AuditSettings.parse(run.model_dump(include={"data", "classifier", "out", "seed", "region"}))
-    train, *held_out = (Loader(loader.split, ctx.env.device, "webdataset", cache_gb=0) for loader in loaders)
-    audit = run_audit(ctx.classifier, train, held_out, settings, ctx.task.precision)
+    audit = run_audit(ctx.classifier, settings, ctx.env.device, ctx.task.precision)
     marks = editor_state(audit, Predictor(ctx.classifier, ctx.task.precision))
     return marks, audit_record(audit, run.report_images)
 

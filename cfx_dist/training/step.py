@@ -3,9 +3,7 @@
 The host never waits for the device here, except once a step under fp16, to learn whether the gradients overflowed.
 """
 
-import ctypes
 import math
-import platform
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -22,18 +20,10 @@ from cfx_dist.errors import first_line
 from cfx_dist.methods.base import Method, Tensors
 from cfx_dist.storage.tensors import strip_prefix
 from cfx_dist.training.cuda_graph import StepGraph
-from cfx_dist.training.dist import DistEnv
+from cfx_dist.training.dist import DistEnv, keep_freed_memory
 from cfx_dist.training.muon import MuonAdamW
 
 STEPS_THAT_REPAY_COMPILING = 5000
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, and every step would then fault its tensors in again."""
-    trim_threshold, mmap_threshold = -1, -3
-    libc = ctypes.CDLL(None)
-    libc.mallopt(trim_threshold, 1 << 30)
-    libc.mallopt(mmap_threshold, 1 << 25)
 
 
 @contextmanager
@@ -74,8 +64,7 @@ class TrainStep:
         muon_precision = torch.bfloat16 if self.precision == torch.bfloat16 else torch.float32
         self.optimiser = MuonAdamW(self.parameters, method.muon_parameters(), muon_precision)
         self.scaler = torch.amp.GradScaler(env.device.type, enabled=self.precision == torch.float16)
-        if not env.on_gpu and platform.libc_ver()[0] == "glibc":
-            _keep_freed_memory()
+        keep_freed_memory(env.device)
         # DDP's exchange and the scaler's check both need the host in mid-step.
         alone = env.world_size == 1 and not self.scaler.is_enabled()
         self.graphed = env.on_gpu and alone and bool(settings.compile)
