@@ -161,12 +161,12 @@ def _run(
     """`given` takes positions in `hosts`, and the rows of their donors in `source`."""
 
     def until_precise(rows: np.ndarray) -> np.ndarray:
-        """A rate near 0 or 1 needs fewer hosts to be as precise as one of a half is with `most`."""
+        """A low rate needs fewer hosts to be as precise as one of a half is with `most`."""
         parts = []
         for some in np.split(np.arange(len(hosts)), range(FIRST_HOSTS, len(hosts), BATCH)):
             parts.append(predict(given(some, rows[some])))
             _, low, high = wilson_interval(contrast.classes(np.concatenate(parts)) == contrast.target).values()
-            if high - low < PRECISION / most**0.5:
+            if high < 0.5 and high - low < PRECISION / most**0.5:
                 break
         return np.concatenate(parts)
 
