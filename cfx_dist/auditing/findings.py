@@ -18,7 +18,7 @@ from cfx_dist.nets.segmenter import Segmenter
 LEVELS = {"strong": 0.25, "weak": 0.08}  # by which `changed` must exceed `control`
 LEAST_HOSTS, LEAST_DONORS = 20, 5
 EXAMPLES = 4
-MOSTLY, RARE, NEGLIGIBLE = 0.6, 0.4, 0.15
+MOSTLY, RARE = 0.6, 0.4
 FIRST_HOSTS = 2 * BATCH
 PRECISION = 1.9  # over the root of its images, the width of the interval of a rate of a half
 
@@ -86,11 +86,11 @@ class Finding:
 
     @property
     def is_ignored(self) -> bool:
-        """Whether it is a mark that goes with one class, and neither pasting nor erasing it moves the classifier."""
-        if not self.mark or self.strongest.level != "none" or self.mark.elsewhere > RARE * self.mark.prevalence:
+        """Whether it is a mark that goes with one class, and neither pasting nor erasing it changes predictions."""
+        mark, test = self.mark, self.strongest
+        if not mark or mark.is_part_of_the_scene or test.level != "none" or mark.elsewhere > RARE * mark.prevalence:
             return False
-        before, after = map(self.mark.contrast.margin, self.strongest.shifts[1:])
-        return bool(abs(before.sum() - after.sum()) < NEGLIGIBLE * before.sum())
+        return len(mark.contrast.members(test.shifts.after)) > (1 - LEVELS["weak"]) * len(test.shifts.after)
 
     def summary(self) -> dict[str, Any]:
         values = {"kind": self.kind, "output": self.strongest.contrast.output_name, **self.strongest.summary()}

@@ -14,6 +14,7 @@ from cfx_dist.nets.segmenter import Segmenter, enlarge, holes
 PLACES = 8
 TIE_BREAK = 1e-3  # between places on a flat background, where rounding would otherwise choose
 LEAST_EFFECT = 1e-3
+DECISIVE_SLOPE = -0.5
 
 
 class Marked(NamedTuple):
@@ -57,7 +58,10 @@ class MarkEditor(nn.Module):
     def forward(self, x: Tensor, t0: Tensor, t1: Tensor, output: Tensor, targets: TargetSampler) -> Marked:
         present, masks, clean = self.find(x)
         asked = ((t1 - t0)[:, None] * self.towards).sum(2)
-        erased, pasted = (asked < 0).float(), (1 - present) * (asked > 0)
+        # If a mark decides alone and the classifier predicts another class, what was found is not that mark.
+        decisive = (self.pasting[:, 0] * self.towards.abs()).sum(1) < DECISIVE_SLOPE
+        mistaken = decisive & ((t0[:, None] * self.towards).sum(2) < 0)
+        erased, pasted = (asked < 0).float(), (1 - present * ~mistaken) * (asked > 0)
         if targets.softmax:  # Several classes may rise, and only the one that gains most is to get its marks.
             leader = targets.chosen((t1.sigmoid() - t0.sigmoid()).argmax(1))
             pasted = pasted * (leader[:, None] * self.towards).sum(2)
