@@ -76,7 +76,7 @@ def prepared(options, mark, case, seed):
     lessons = planted(options, mark, case, seed)
     run = Path(f"{lessons}-{options.network.replace('/', '-')}")
     if not (run / "scores.json").exists():
-        train("classifier", run, data=lessons, network=options.network, seed=seed)
+        train("classifier", run, data=lessons, network=options.network, seed=seed, **parse_overrides(options.training))
     return planted(options, mark, "both", seed) if case == "ignored" else lessons, run
 
 
@@ -163,6 +163,7 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--share", type=int, choices=SHARES, default=90)
     parser.add_argument("--network", default="cnn")
+    parser.add_argument("--training", nargs="+", default=[], help="key=value, for the classifier")
     parser.add_argument("--parts", nargs="+", choices=["audit", "generator", "saliency"], default=["audit"])
     options = parser.parse_intermixed_args()
 

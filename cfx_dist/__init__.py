@@ -11,6 +11,7 @@ _HOMES = {
     "Explainer": "cfx_dist.inference.api",
     "UserError": "cfx_dist.errors",
     "audit": "cfx_dist.commands.audit",
+    "augment": "cfx_dist.commands.augment",
     "check": "cfx_dist.commands.check",
     "pack": "cfx_dist.commands.pack",
     "train": "cfx_dist.commands.train",

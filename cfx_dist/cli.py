@@ -26,7 +26,7 @@ Overrides = Annotated[str, Parameter(help="key=value. `cfx recipes RECIPE` lists
 
 @app.command(sort_key=0)
 def demo(*, out: str = "cfx-demo") -> None:
-    """Train and explain two classifiers on built-in chest phantoms, one of which cheats. Downloads nothing.
+    """Train and explain two classifiers on built-in chest phantoms, and repair the one that cheats. Downloads nothing.
 
     Args:
         out: The folder for the data, the runs and the reports.
@@ -66,8 +66,8 @@ def check(*settings: Overrides) -> None:
 def audit(*settings: Overrides) -> None:
     """Test what a classifier relies on: marks, the border, tone, sharpness and a region. Needs no labels or gradients.
 
-    It takes data=, classifier= with its classifier.… keys, and out=. Optional are region=, images=, seed=,
-    report_images= and gpus_per_worker=.
+    It takes data=, classifier= with its classifier.… keys, and out=. Optional are compare=, region=, images=,
+    seed=, report_images= and gpus_per_worker=.
     """
     from cfx_dist.commands.audit import audit
 
@@ -84,6 +84,17 @@ def train(recipe: str, /, *settings: Overrides) -> None:
     from cfx_dist.commands.train import train
 
     train(recipe, **parse_overrides(settings))
+
+
+@app.command(sort_key=2.5)
+def augment(*settings: Overrides) -> None:
+    """Write the pairs of images that `cfx train repair` trains on, for a training pipeline of your own.
+
+    It takes data=, audit=, findings= and out=. Optional are region=, seed= and gpus_per_worker=.
+    """
+    from cfx_dist.commands.augment import augment
+
+    augment(**parse_overrides(settings))
 
 
 @app.command(sort_key=3)

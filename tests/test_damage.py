@@ -92,7 +92,7 @@ def project(tmp_path_factory):
 
     Slow steps that follow from their arguments alone are remembered.
     """
-    folder, traced, real_trace = tmp_path_factory.mktemp("project"), {}, onnx_export._trace
+    folder, traced, real_trace = tmp_path_factory.mktemp("project"), {}, onnx_export.trace
 
     def trace(module, *arguments):
         key = b"".join(value.numpy().tobytes() for value in module.state_dict().values())
@@ -100,7 +100,7 @@ def project(tmp_path_factory):
         return copy.deepcopy(traced[key])
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(onnx_export, "_trace", trace)
+        patch.setattr(onnx_export, "trace", trace)
         patch.setattr("cfx_dist.runs.train.estimate", lambda ctx: "")
         patch.setattr("cfx_dist.evaluation.figures.training_curves", lambda history: [(str(len(history)), b"")])
         patch.setattr("cfx_dist.evaluation.figures.target_against_achieved", lambda *values: np.stack(values).tobytes())

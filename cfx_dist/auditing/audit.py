@@ -11,23 +11,21 @@ import torch
 from torch import Tensor
 
 from cfx_dist import console
-from cfx_dist.auditing.cohorts import Cohort, Contrast, Predictor, draw_cohort
+from cfx_dist.auditing.archive import EarlierAudit
+from cfx_dist.auditing.cohorts import Cohort, Contrast, Predictor, draw_cohort, open_loader
 from cfx_dist.auditing.findings import LEAST_HOSTS, Finding, Swap, measure_mark, measure_property
 from cfx_dist.auditing.groups import group_accuracy
-from cfx_dist.auditing.interventions import match_sharpness, match_tone, swap_border, swap_outside
+from cfx_dist.auditing.interventions import PROPERTIES, swap_outside
 from cfx_dist.auditing.marks import LEAST_GROUP, Mark, discover_marks
 from cfx_dist.auditing.regions import read_regions
 from cfx_dist.classifiers.frozen import Classifier
 from cfx_dist.classifiers.outputs import Outputs
 from cfx_dist.config.commands import AuditSettings
-from cfx_dist.data.dataset import Split
-from cfx_dist.data.loader import Loader
 from cfx_dist.nets.segmenter import Segmenter
 
 DISCOVERY_IMAGES = 256  # of each class
 MANY_CLASSES = 4  # Beyond these, each gets half as many images.
 HELD_OUT = ("test", "val")
-PROPERTIES = {"border": swap_border, "tone": match_tone, "sharpness": match_sharpness}
 
 
 @dataclass(frozen=True)
@@ -36,14 +34,35 @@ class Audit:
     groups: list[dict[str, Any]]
     untested: list[str]
     segmenter: Segmenter | None
+    earlier: EarlierAudit | None
+    earlier_marks: dict[str, Finding]  # tested on this classifier
 
     def summary(self) -> dict[str, Any]:
         findings = [{"id": name, **finding.summary()} for name, finding in self.findings.items()]
-        return {"findings": findings, "groups": self.groups, "untested": self.untested}
+        summary = {"findings": findings, "groups": self.groups, "untested": self.untested}
+        return summary | {"comparison": self._comparison(self.earlier) if self.earlier else []}
+
+    def _comparison(self, earlier: EarlierAudit) -> list[dict[str, Any]]:
+        """A property is shown in whichever direction it is now strongest."""
+        now = {(each.kind, each.strongest.contrast.output): each for each in self.findings.values()}
+        rows = []
+        for name, before in earlier.findings.items():
+            after = self.earlier_marks.get(name)
+            if before["kind"] != "mark" and now:
+                outputs = next(iter(now.values())).strongest.contrast.outputs
+                after = now.get((before["kind"], earlier.contrast(name, outputs).output))
+            rows.append({"id": name, "before": before, "after": after and after.summary()})
+        return rows
 
 
 @torch.no_grad()
-def run_audit(classifier: Classifier, settings: AuditSettings, device: torch.device, precision: torch.dtype) -> Audit:
+def run_audit(
+    classifier: Classifier,
+    settings: AuditSettings,
+    device: torch.device,
+    precision: torch.dtype,
+    earlier: EarlierAudit | None = None,
+) -> Audit:
     """Discovery runs the classifier in `precision`, and measuring in float32."""
     train, *loaders = (open_loader(settings.data, name, device) for name in ("train", *HELD_OUT))
     contrasts, rng = Contrast.all_of(classifier.outputs), np.random.default_rng(settings.seed)
@@ -101,7 +120,13 @@ def run_audit(classifier: Classifier, settings: AuditSettings, device: torch.dev
         else _id_of(each.kind, each.strongest.contrast.output, classifier.outputs): each
         for each in findings
     }
-    return Audit(named, groups, untested, segmenter)
+    retested = {}
+    for name in earlier.header["marks"] if earlier else ():
+        assert earlier and earlier.segmenter
+        mark = earlier.mark(name, cohort, classifier.outputs)
+        if measurement := measure_mark(mark, earlier.segmenter, held_out, predict, most, rng):
+            retested[name] = Finding("mark", [measurement], mark)
+    return Audit(named, groups, untested, segmenter, earlier, retested)
 
 
 def removable_marks(findings: Iterable[Finding]) -> list[Finding]:
@@ -112,11 +137,6 @@ def removable_marks(findings: Iterable[Finding]) -> list[Finding]:
 
 def ignored_marks(findings: Iterable[Finding]) -> list[Mark]:
     return [each.mark for each in findings if each.mark and each.is_ignored]
-
-
-def open_loader(data: str, split: str, device: torch.device) -> Loader:
-    """The few images of an audit repay neither a cache nor DALI's start."""
-    return Loader(Split.open(data, split), device, "webdataset", cache_gb=0)
 
 
 def _too_few(contrast: Contrast, train: Cohort, held_out: Cohort) -> Iterator[str]:

@@ -11,6 +11,7 @@ from cfx_dist import console
 from cfx_dist.classifiers.agreement import MOST_SEARCHED, rows_of_each_class, truths_of
 from cfx_dist.classifiers.frozen import Classifier, autocast
 from cfx_dist.classifiers.outputs import Outputs
+from cfx_dist.data.dataset import Split
 from cfx_dist.data.loader import Loader
 from cfx_dist.data.transforms import to_bytes, to_float
 
@@ -108,6 +109,11 @@ class Cohort:
         altered, log_odds = np.flatnonzero((images != self.images).flatten(1).any(1).cpu()), self.log_odds.copy()
         log_odds[altered] = predict.of_each(lambda some: to_float(images[altered[some]]), len(altered))
         return replace(self, images=images, log_odds=log_odds)
+
+
+def open_loader(data: str, split: str, device: torch.device) -> Loader:
+    """The few images of an audit repay neither a cache nor DALI's start."""
+    return Loader(Split.open(data, split), device, "webdataset", cache_gb=0)
 
 
 def draw_cohort(

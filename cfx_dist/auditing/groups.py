@@ -14,6 +14,12 @@ MOST_VALUES = 20
 LEAST_IMAGES = 5
 
 
+def correct_by_class(contrast: Contrast, truths: np.ndarray, log_odds: np.ndarray) -> np.ndarray:
+    """For each image that truly is of the contrast's class, whether it is predicted so."""
+    column, sign = contrast.column
+    return contrast.classes(log_odds[truths[:, column] == (sign > 0)]) == contrast.target
+
+
 def group_accuracy(
     outputs: Outputs, manifest: Manifest, labels: np.ndarray, log_odds: np.ndarray
 ) -> list[dict[str, Any]]:
@@ -26,12 +32,12 @@ def group_accuracy(
         if 1 < len(label.classes) <= MOST_VALUES and not own & {*map(canonical_name, [label.name, *label.classes])}
     ]
     for contrast in Contrast.all_of(outputs):
-        softmax = outputs.kind == "softmax"
-        belongs = truths[:, contrast.target] == 1 if softmax else truths[:, contrast.output] == contrast.target
-        right = contrast.classes(log_odds) == contrast.target
         for label, values in columns:
             for number, value in enumerate(label.classes):
-                if len(hits := right[belongs & (values == number)]) >= LEAST_IMAGES:
+                if (
+                    len(hits := correct_by_class(contrast, truths[values == number], log_odds[values == number]))
+                    >= LEAST_IMAGES
+                ):
                     accuracy, *interval = wilson_interval(hits).values()
                     group = {"column": label.name, "value": value, "true_class": contrast.name, "images": len(hits)}
                     rows.append(group | {"accuracy": accuracy, "interval": interval})

@@ -70,3 +70,6 @@ def match_sharpness(x: Tensor, donors: Tensor) -> Tensor:
     own, theirs = (images - blur(images, x.new_ones(len(x))) for images in (x, donors))
     gain = theirs.abs().mean((1, 2, 3), keepdim=True) / own.abs().mean((1, 2, 3), keepdim=True).clamp(min=1e-6)
     return (x + (gain.clamp(1 / MOST_SHARPENING, MOST_SHARPENING) - 1) * own).clamp(0, 1)
+
+
+PROPERTIES = {"border": swap_border, "tone": match_tone, "sharpness": match_sharpness}

@@ -102,14 +102,13 @@ def _screen(
         pasted = predict.of_each(lambda some: candidates[some].pasted_on(cohort.pixels(hosts[some])), len(hosts))
         return (contrast.margin(pasted) - margin[hosts]) / gap
 
-    def joined() -> tuple[Cutouts, np.ndarray, np.ndarray]:
-        rows, masks, mean, salience = map(np.concatenate, zip(*found, strict=True))
-        return Cutouts(cohort, rows, torch.from_numpy(masks[:, None]).to(cohort.images.device)), mean, salience
+    def as_cutouts(rows: np.ndarray, masks: np.ndarray) -> Cutouts:
+        return Cutouts(cohort, rows, torch.from_numpy(masks[:, None]).to(cohort.images.device))
 
-    found, effective, batches = [], np.zeros(0, bool), np.array_split(members, math.ceil(len(members) / BATCH))
+    found, batches = [], np.array_split(members, math.ceil(len(members) / BATCH))
     for done, some in enumerate(batches, 1):
         numbers, salience, proposed = propose(shrink(cohort.pixels(some)).cpu().numpy(), usual)
-        candidates = Cutouts(cohort, some[numbers], torch.from_numpy(proposed[:, None]).to(cohort.images.device))
+        candidates = as_cutouts(some[numbers], proposed)
         effect, needed = effects(candidates), LEAST_EFFECT + EFFECT_PER_AREA * proposed.mean((1, 2))
         hopeful = np.flatnonzero(effect > needed / 2)
         # Of those that overlap, the most effective for its size is the mark without its surroundings.
@@ -121,12 +120,13 @@ def _screen(
         outliers = _boldest(candidates, np.flatnonzero(salience > outlying / 2))
         outliers = outliers[np.isin(numbers[outliers], numbers[salience > outlying])]
         kept = _without_overlaps(numbers, proposed, np.concatenate([passed, outliers]))
-        found.append((candidates.rows[kept], proposed[kept], effect[kept], salience[kept]))
-        effective = np.append(effective, np.isin(kept, passed))
-        halfway = done == len(batches) // 2 > 2
-        if effective.sum() >= ENOUGH or (halfway and not _group(*(each[effective] for each in joined()), HOPELESS)):
+        found.append((candidates.rows[kept], proposed[kept], effect[kept], salience[kept], np.isin(kept, passed)))
+        rows, masks, effect, salience, effective = map(np.concatenate, zip(*found, strict=True))
+        everything, halfway = as_cutouts(rows, masks), done == len(batches) // 2 > 2
+        hopeless = halfway and not _group(everything[effective], effect[effective], salience[effective], HOPELESS)
+        if effective.sum() >= ENOUGH or hopeless:
             break
-    return joined()
+    return everything, effect, salience
 
 
 def _boldest(candidates: Cutouts, some: np.ndarray) -> np.ndarray:

@@ -32,7 +32,12 @@ def audit_record(audit: Audit, with_images: bool) -> dict[str, Any]:
         for name, each in audit.findings.items()
         if with_images and (each.is_ignored or each.strongest.level != "none")
     }
-    return audit.summary() | {"levels": LEVELS, "pictures": {name: _pictures(each) for name, each in shown.items()}}
+    earlier = {name: each.mark for name, each in audit.earlier_marks.items() if with_images and each.mark}
+    return audit.summary() | {
+        "levels": LEVELS,
+        "pictures": {name: _pictures(each) for name, each in shown.items()},
+        "earlier_pictures": {name: picture_uri(close_ups(mark)) for name, mark in earlier.items()},
+    }
 
 
 def _pictures(finding: Finding) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from cfx_dist.data.dataset import Split
 from cfx_dist.data.images import fit_mask, read_mask
@@ -17,7 +19,7 @@ def read_regions(region: str, splits: Sequence[Split], places: np.ndarray) -> np
     """
     manifest, file = splits[0].manifest, Location.of(region)
     masks = np.zeros((len(places), *manifest.shape[:2]), bool)
-    if file.exists() and not file.is_dir():
+    if _is_file(region):
         masks[:] = fit_mask(read_mask(file.read(), region), manifest.shape, manifest.fit)
     else:
         for number, split in enumerate(splits):
@@ -36,4 +38,24 @@ def regions_of(region: str, split: Split, rows: np.ndarray) -> np.ndarray:
 
 def region_fingerprint(region: str | None) -> dict[str, str]:
     """Packed masks are part of the data's."""
-    return {"region": file.sha256()} if region and (file := Location.of(region)).exists() and not file.is_dir() else {}
+    return {"region file": Location.of(region).sha256()} if region and _is_file(region) else {}
+
+
+def _is_file(region: str) -> bool:
+    return (file := Location.of(region)).exists() and not file.is_dir()
+
+
+class RegionMasks:
+    """A whole split's masks on a device, as bits."""
+
+    def __init__(self, region: str, split: Split, device: torch.device) -> None:
+        if _is_file(region):
+            bits = np.packbits(regions_of(region, split, np.zeros(1, int)))[None]
+        else:
+            bits = split.region_bits(region, len(split))
+        self.bits, self.sides = torch.tensor(bits, device=device).expand(len(split), -1), split.shape[:2]
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        """bool [N, 1, H, W]."""
+        pixels = (self.bits[rows, :, None] >> torch.arange(7, -1, -1, device=rows.device, dtype=torch.uint8)) & 1
+        return pixels.flatten(1)[:, : self.sides[0] * self.sides[1]].reshape(-1, 1, *self.sides).bool()

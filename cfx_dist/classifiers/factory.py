@@ -152,11 +152,12 @@ def _outputs(
             names = finding.classes
     if len(names) != count:
         raise UserError(f"classifier.names has {len(names)} names, and the model has {count} outputs.")
-    explained = _explained(settings, kind, names)
+    explained = _explained(settings, kind, names, hints.get("explained"))
 
     regression = kind == "regression"
     thresholds = scores[:SAMPLE].median(0).values.tolist() if regression else [0.5] * count
     units = (scores[:SAMPLE].std(0) / 3).clamp(min=1e-12).tolist() if regression else [1.0] * count
+    thresholds, units = list(hints.get("thresholds", thresholds)), hints.get("units", units)
     if given := settings.threshold:
         if kind == "softmax":
             raise UserError("classifier.threshold does not apply to a softmax, whose answer is its likeliest class.")
@@ -190,7 +191,9 @@ def _kind(width: int, finding: Label | None, settings: ClassifierSettings, netwo
     )
 
 
-def _explained(settings: ClassifierSettings, kind: Kind, names: list[str]) -> list[int]:
+def _explained(settings: ClassifierSettings, kind: Kind, names: list[str], usual: list[int] | None) -> list[int]:
+    if usual and not settings.outputs:
+        return usual
     explained = []
     for name in settings.outputs or names:
         if name not in names and not (name.isdecimal() and int(name) < len(names)):

@@ -20,13 +20,16 @@ from cfx_dist.classifiers.frozen import Network, size_hints
 from cfx_dist.classifiers.import_path import FUNCTION, import_classifier
 from cfx_dist.classifiers.onnx_import import open_onnx
 from cfx_dist.config.classifier import FROM_PYTHON, PREPROCESSING, ClassifierSettings
-from cfx_dist.errors import UserError, first_line
+from cfx_dist.config.methods import RepairSettings
+from cfx_dist.errors import DamagedFileError, UserError, first_line
 from cfx_dist.nets.backbones import create_timm_model, is_timm_name, trainable_network
 from cfx_dist.nets.state_dicts import load_weights, read_weights, renamed
+from cfx_dist.storage.checksums import read_checksums
 from cfx_dist.storage.disk import sha256_of
 from cfx_dist.storage.location import Location
-from cfx_dist.storage.tensors import load_model, strip_prefix
+from cfx_dist.storage.tensors import RETRAIN, load_model, strip_prefix
 
+CLASSIFIER_COPY = "classifier.onnx"
 PythonModel = nn.Module | Callable[..., object]
 _CUDA = re.compile(rb'\{"type": "cuda", "index": \w+\}')
 _RESHAPES = re.compile(r"aten\.(\w*view|reshape)\.default")
@@ -68,7 +71,7 @@ def open_network(
         return _from_python(import_classifier(path), settings, device)
     location = Location.of(path)
     if location.is_dir():
-        return _from_run(location, shape, device)
+        return _from_run(location, settings, shape, device)
     if location.exists():
         return _from_file(location, settings.key, device)
     if is_timm_name(path):
@@ -79,8 +82,10 @@ def open_network(
     )
 
 
-def _from_run(run: Location, shape: Sequence[int], device: torch.device) -> Network:
+def _from_run(run: Location, settings: ClassifierSettings, shape: Sequence[int], device: torch.device) -> Network:
     tensors, header = load_model(run)
+    if "repaired" in header:
+        return _from_repair(run, header["repaired"], settings, device)
     if "predicts" not in header:
         raise UserError(f"classifier={run} is a run of `{header['settings']['method']}`, not of a classifier.")
     own_shape, predicts = header["shape"], header["predicts"]
@@ -92,6 +97,26 @@ def _from_run(run: Location, shape: Sequence[int], device: torch.device) -> Netw
         module = _Rescaled(module, tensors["spread"], tensors["centre"])
     hints = predicts | ({"size": own_shape[:2], "channels": own_shape[2]} if len(own_shape) == 3 else {})
     return Network(module.eval().to(device), _digest(module), hints, hashed_whole=True)
+
+
+def _from_repair(run: Location, outputs: dict[str, Any], settings: ClassifierSettings, device: torch.device) -> Network:
+    """`outputs` says what those of the original meant."""
+    given = settings.model_dump(exclude_defaults=True)
+    if stale := [key for key in (*PREPROCESSING, "returns", "key") if key in given]:
+        raise UserError(
+            f"classifier={run} holds its own preprocessing, and returns logits. Omit classifier.{stale[0]}."
+        )
+    file, listed = run / CLASSIFIER_COPY, read_checksums(run)
+    if listed is None or CLASSIFIER_COPY not in listed:
+        raise UserError(
+            f"classifier={run} has no finished {CLASSIFIER_COPY}. Repeat its command, or name the original model with "
+            f"classifier.weights={run / RepairSettings.WEIGHTS}"
+        )
+    if not file.has_sha256(listed[CLASSIFIER_COPY]):
+        raise DamagedFileError(file, RETRAIN)
+    network = _from_file(file, None, device)
+    network.hints |= outputs
+    return network
 
 
 def _from_file(file: Location, key: str | None, device: torch.device) -> Network:

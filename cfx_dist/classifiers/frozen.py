@@ -28,13 +28,18 @@ class Readout(nn.Module):
         self.register_buffer("unit", torch.tensor(outputs.units, dtype=torch.float32), persistent=False)
 
     def forward(self, scores: Tensor) -> Tensor:
-        scores = scores.float()
-        classes = self.kind == "softmax" or (self.kind == "binary" and scores.shape[1] == 2)
-        if self.probabilities:
-            scores = scores.clamp(min=TINY).log() if classes else logit(scores)
-        if classes:
+        scores = self.logits(scores.float())
+        if self._are_classes(scores):
             scores = scores[:, 1:] - scores[:, :1] if self.kind == "binary" else one_against_rest(scores)
         return (scores - self.offset) / self.unit
+
+    def logits(self, scores: Tensor) -> Tensor:
+        if not self.probabilities:
+            return scores
+        return scores.clamp(min=TINY).log() if self._are_classes(scores) else logit(scores)
+
+    def _are_classes(self, scores: Tensor) -> bool:
+        return self.kind == "softmax" or (self.kind == "binary" and scores.shape[1] == 2)
 
     def to_value(self, log_odds: Tensor) -> Tensor:
         """Probabilities, or a regressor's values."""

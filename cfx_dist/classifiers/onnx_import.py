@@ -151,6 +151,9 @@ def _convert(network: Network, prepared: Tensor) -> str | None:
     model = onnx.load_from_string(graph)
     if any(QUANTISED.search(node.op_type) for node in model.graph.node):
         return "it is quantised"
+    for node in model.graph.node:  # The converter refuses this attribute even where it is off.
+        for attribute in [each for each in node.attribute if each.name == "training_mode" and not each.i]:
+            node.attribute.remove(attribute)
     converted = ConvertModel(model, experimental=True).eval()
     converted = _InGroups(converted, size) if size else converted
     scores, original = converted(x), session(x)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from cfx_dist.classifiers.formats import runs_code
+from cfx_dist.classifiers.formats import CLASSIFIER_COPY, runs_code
 from cfx_dist.classifiers.frozen import Classifier
 from cfx_dist.classifiers.import_path import absolute
 from cfx_dist.classifiers.probes import Probe, as_probe, is_same_classifier, probe_images
@@ -16,8 +16,6 @@ from cfx_dist.nets.backbones import is_timm_name
 from cfx_dist.storage.checksums import read_checksums
 from cfx_dist.storage.location import Location
 from cfx_dist.storage.tensors import RETRAIN
-
-CLASSIFIER_COPY = "classifier.onnx"
 
 
 @torch.no_grad()

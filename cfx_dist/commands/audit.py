@@ -5,7 +5,9 @@ from functools import partial
 from typing import Any
 
 from cfx_dist import console
-from cfx_dist.auditing.audit import HELD_OUT, open_loader, run_audit
+from cfx_dist.auditing.archive import AUDIT, EarlierAudit, archive, audit_file
+from cfx_dist.auditing.audit import HELD_OUT, run_audit
+from cfx_dist.auditing.cohorts import open_loader
 from cfx_dist.auditing.presentation import audit_record, image_table
 from cfx_dist.auditing.regions import region_fingerprint
 from cfx_dist.classifiers.factory import load_classifier
@@ -28,6 +30,7 @@ from cfx_dist.runs.directory import REPORT, RunInputs
 from cfx_dist.storage.checksums import write_checksums
 from cfx_dist.storage.location import Location
 from cfx_dist.storage.output_folders import AUDIT_RECORD, differences, locked
+from cfx_dist.storage.tensors import encode_tensors
 from cfx_dist.training.dist import DistEnv, choose_precision, keep_freed_memory
 
 IMAGES = "images.csv"
@@ -65,17 +68,22 @@ def _audit(settings: AuditSettings, model: PythonModel | None, env: DistEnv) -> 
 
     fingerprints = {"data": train.split.manifest.fingerprint(), "classifier": classifier.network.fingerprint}
     fingerprints |= region_fingerprint(settings.region)
+    compared = EarlierAudit.open("compare", settings.compare, train) if settings.compare else None
+    if compared and settings.compare:
+        fingerprints["audit"] = audit_file("compare", settings.compare).sha256()
+        for name in compared.findings:
+            compared.contrast(name, classifier.outputs)  # which refuses other classes before any work is done
     inputs = RunInputs(
         fingerprints, probe_of(classifier, settings.classifier, train.first(1).images[:0].cpu().numpy(), env.device)
     )
     asked = {key: value for key, value in settings.dotted().items() if not is_path(key) and key not in _MAY_CHANGE}
-    asked["region"] = "a file" if "region" in fingerprints else settings.region
+    asked["region"] = "a file" if "region file" in fingerprints else settings.region
     if earlier := AUDIT_RECORD.earlier(out):
         changes = differences(earlier["settings"], asked)
         AUDIT_RECORD.refuse(out, changes + inputs.changes_since(earlier["fingerprints"], earlier.get("probe")))
 
     result = run_audit(
-        classifier.accelerated(to_float(train.first(16).images), precision), settings, env.device, precision
+        classifier.accelerated(to_float(train.first(16).images), precision), settings, env.device, precision, compared
     )
     if not result.findings:
         raise UserError(" ".join(["Nothing could be tested.", *result.untested[:2]]))
@@ -84,5 +92,7 @@ def _audit(settings: AuditSettings, model: PythonModel | None, env: DistEnv) -> 
     )  # first, since it claims the folder
     (out / IMAGES).write(image_table(result, [Split.open(settings.data, name) for name in HELD_OUT]))
     (out / REPORT).write(render_page("audit.html", audit=audit_record(result, settings.report_images)))
-    write_checksums(out, [IMAGES, REPORT])
+    segmenter, header = archive(result.findings, result.segmenter, classifier, train.split.manifest)
+    (out / AUDIT).write(encode_tensors(segmenter, header | {"findings": result.summary()["findings"]}))
+    write_checksums(out, [AUDIT, IMAGES, REPORT])
     return AUDIT_RECORD.read(out)

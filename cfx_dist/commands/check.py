@@ -13,7 +13,7 @@ from cfx_dist.classifiers.formats import PythonModel, check_weights
 from cfx_dist.classifiers.import_path import absolute
 from cfx_dist.commands.train import ClassifierSource, name_classifier
 from cfx_dist.config.recipes import load_settings
-from cfx_dist.config.run import GeneratorSettings, UnresolvedSettings
+from cfx_dist.config.run import ClassifierRunSettings, UnresolvedSettings
 from cfx_dist.data.dataset import Split
 from cfx_dist.distributed import cluster
 from cfx_dist.distributed.resources import plan_run, working_gpus
@@ -75,7 +75,7 @@ def _check(requested: UnresolvedSettings, with_data: bool, model: PythonModel | 
     with env.sync_errors():
         info, description = Split.open(requested.data, "train").info, None
         ctx = RunContext.open(requested.resolve(info, env.on_gpu), env, model)
-        if isinstance(ctx.settings, GeneratorSettings):
+        if isinstance(ctx.settings, ClassifierRunSettings):
             check_weights(ctx.settings.classifier, model)
             description = describe_classifier(ctx.classifier, ctx.settings.classifier, ctx.val)
         console.say(f"\n{description}\n" if description else "")

@@ -1,4 +1,4 @@
-"""`cfx demo`: the whole product on built-in data, with one honest classifier and one that cheats."""
+"""`cfx demo`: the whole product on built-in data, with one honest classifier and one that cheats and is repaired."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ from cfx_dist.config.commands import ExplainSettings
 from cfx_dist.config.pack import PackSettings
 from cfx_dist.config.recipes import load_settings
 from cfx_dist.distributed import cluster
+from cfx_dist.errors import UserError
 from cfx_dist.evaluation.text import describe
 from cfx_dist.packing.pipeline import pack
 from cfx_dist.storage.location import Location
@@ -17,7 +18,11 @@ if TYPE_CHECKING:
     from cfx_dist.training.dist import DistEnv
 
 PACKING = PackSettings(size="64")
-TRAINING: dict[str, dict[str, Any]] = {"classifier": {"batch_size": 32}, "joint": {"steps": 400, "twin_steps": 400}}
+TRAINING: dict[str, dict[str, Any]] = {
+    "classifier": {"batch_size": 32},
+    "joint": {"steps": 400, "twin_steps": 400},
+    "repair": {"steps": 300},
+}
 # The data that each learns from. The letter goes with an effusion in the cheat's alone.
 CLASSIFIERS = {"honest": "lessons", "cheat": "shards"}
 
@@ -38,6 +43,7 @@ def demo(out: str) -> None:
     console.say("\nBoth classifiers are accurate. See which one reads the letter as well as the lung:")
     for name in CLASSIFIERS:
         console.say(str(folder / name / "report.html"))
+    console.say(f"The cheat, before and after its repair:\n{folder / 'repaired' / 'report.html'}")
 
 
 def _train(folder: Location, training: dict[str, dict[str, Any]], env: DistEnv) -> None:
@@ -51,4 +57,13 @@ def _train(folder: Location, training: dict[str, dict[str, Any]], env: DistEnv) 
         console.say(f"\nThe {name} classifier, and a generator that explains it:")
         run("classifier", data, f"{name}-classifier")
         classifier = {"path": str(folder / f"{name}-classifier"), "names": "clear,effusion"}
-        console.say(describe(run("joint", "shards", name, classifier=classifier)))
+        console.say(describe(scores := run("joint", "shards", name, classifier=classifier)))
+
+    # A user chooses from the report. Here the letter is known to be what goes with an effusion, at no fixed place.
+    marks = [each for each in scores["findings"] if each["kind"] == "mark" and not each["part_of_scene"]]
+    letters = [each["id"] for each in marks if each["towards"] == "effusion"]
+    if not letters:
+        raise UserError("The audit found no mark to repair in the demo's cheating classifier. Please report this.")
+    console.say("\nThe cheat, repaired:")
+    given = {"classifier": classifier, "audit": str(folder / "cheat"), "findings": letters[0]}
+    console.say(describe(run("repair", "shards", "repaired", **given)))

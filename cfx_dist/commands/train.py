@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from cfx_dist import console
 from cfx_dist.config.classifier import FROM_PYTHON
 from cfx_dist.config.recipes import load_settings
-from cfx_dist.config.run import GeneratorSettings, JobSettings, RunSettings
+from cfx_dist.config.run import ClassifierRunSettings, JobSettings, RunSettings
 from cfx_dist.data.manifest import Manifest
 from cfx_dist.distributed import cluster
 from cfx_dist.distributed.resources import WorkerSpec, plan_run, working_gpus
@@ -49,7 +49,7 @@ def train(recipe: str | os.PathLike[str], classifier: ClassifierSource = None, *
         else:
             scores = _on_workers(resolved, model, plan_run(resolved, gpus()))
     console.say(describe(scores))
-    console.say(f"Report: {out / 'report.html'}" if isinstance(resolved, GeneratorSettings) else f"Model: {out}")
+    console.say(f"Report: {out / 'report.html'}" if isinstance(resolved, ClassifierRunSettings) else f"Model: {out}")
     return scores
 
 
@@ -79,7 +79,7 @@ def _on_workers(settings: RunSettings, model: Any, spec: WorkerSpec) -> dict[str
 
     work, out = partial(execute, settings, model), Location.of(settings.out)
     console.say(f"Starting {spec}.")
-    if spec.gpus and spec.workers > 1 and isinstance(settings, GeneratorSettings):
+    if spec.gpus and spec.workers > 1 and isinstance(settings, ClassifierRunSettings):
         on_workers(partial(work, finishing=False), spec, out, settings.max_failures)
         console.say("Training is done. One worker scores and exports, and the other GPUs are free.")
         work, spec = partial(work, estimating=False), replace(spec, workers=1)

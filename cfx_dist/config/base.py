@@ -9,7 +9,7 @@ from cfx_dist.errors import UserError, suggest
 
 PATH_KEYS = (
     *("data", "out", "autoencoder", "lpips_weights", "path", "weights"),
-    *("classifier", "classifier_weights", "training_data", "realism_autoencoder", "region"),
+    *("classifier", "classifier_weights", "training_data", "realism_autoencoder", "region", "audit", "compare"),
 )
 """The settings, of any command, that name a file or a folder."""
 

@@ -1,10 +1,10 @@
-"""The options of `cfx audit`, `cfx evaluate`, `cfx explain` and `cfx export`."""
+"""The options of `cfx audit`, `cfx augment`, `cfx evaluate`, `cfx explain` and `cfx export`."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from cfx_dist.config.base import BlackAndWhite, Settings, Words
+from cfx_dist.config.base import BlackAndWhite, Names, Settings, Words
 from cfx_dist.config.classifier import ClassifierSettings
 from cfx_dist.config.run import PathText
 
@@ -81,11 +81,30 @@ class AuditSettings(Settings):
     """The audit's folder or URI."""
     region: PathText | None = None
     """Where the evidence ought to lie: an image that is white there, or `mask` for the masks of `cfx pack --masks`."""
+    compare: PathText | None = None
+    """An earlier audit on the same data, or a generator's run. Its findings are tried on this classifier too."""
     images: Annotated[int, Field(ge=20)] | None = None
     """Held-out images in each test. Default: 200, or 100 with more than four classes."""
     seed: NonNegativeInt = 0
     """Decides which images are paired."""
     report_images: bool = True
     """With `false`, the report holds no picture made from the data."""
+    gpus_per_worker: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Default: 1 if there is a GPU that works, otherwise 0."""
+
+
+class AugmentSettings(Settings):
+    data: PathText
+    """The folder or URI that `cfx pack` wrote."""
+    audit: PathText
+    """An audit on this data, or a generator's run."""
+    findings: Names | None = None
+    """The ids of its findings that are shortcuts, such as mark-1,border. Required, since a lesion is a mark too."""
+    out: PathText
+    """The folder or URI for the new shards."""
+    region: PathText | None = None
+    """The audit's region, for the finding `outside-region`."""
+    seed: NonNegativeInt = 0
+    """Decides which marks are pasted."""
     gpus_per_worker: Annotated[float, Field(ge=0, le=1)] | None = None
     """Default: 1 if there is a GPU that works, otherwise 0."""

@@ -6,7 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from cfx_dist.config.base import Listed, Names
-from cfx_dist.config.run import SMALL_SIZE, Auto, DataInfo, GeneratorSettings, RunSettings
+from cfx_dist.config.run import (
+    SMALL_SIZE,
+    Auto,
+    ClassifierRunSettings,
+    DataInfo,
+    GeneratorSettings,
+    PathText,
+    RunSettings,
+)
 from cfx_dist.errors import UserError
 
 # fmt: off
@@ -122,6 +130,31 @@ class ImageResidualSettings(ResidualSettings):
 
     autoencoder: str | None = None
     """A run of the `autoencoder` recipe, whose shape is then used. Default: train one first, inside `out`."""
+
+
+class RepairSettings(ClassifierRunSettings):
+    WEIGHTS: ClassVar[str] = "weights.safetensors"
+
+    audit: PathText
+    """An audit of this classifier on this data, or a generator's run."""
+    findings: Names | None = None
+    """The ids of its findings that are shortcuts, such as mark-1,border. Required, since a lesion is a mark too."""
+    consistency_weight: NonNegativeFloat = 0.1
+    """Of the difference between the log-odds of an image's two versions."""
+    drift_weight: NonNegativeFloat = 1
+    """With several independent outputs: the price of moving those that no finding names."""
+
+    @classmethod
+    def defaults(cls, data: DataInfo, given: Mapping[str, Any]) -> dict[str, Any]:
+        if not data.size:
+            raise UserError("data holds vectors, and `repair` needs images.")
+        reduced = data.is_reduced(given["effort"])
+        return super().defaults(data, given) | {"steps": 300 if reduced else 600, "batch_size": 8 if reduced else 16}
+
+    @staticmethod
+    def learning_rate_for(weights: int) -> float:
+        """A large network has been pretrained, as a rule, and would forget at the rate that a small one needs."""
+        return 1e-3 if weights < 1_000_000 else 2e-4
 
 
 class DistillationSettings(RunSettings):

@@ -10,6 +10,7 @@ METHODS = {  # its settings, and its implementation
     "autoencoder": ("config.methods:AutoencoderSettings", "methods.autoencoder:Reconstruction"),
     "joint": ("config.methods:ResidualSettings", "methods.residual:Residual"),
     "image-residual": ("config.methods:ImageResidualSettings", "methods.residual:Residual"),
+    "repair": ("config.methods:RepairSettings", "repairing.finetuning:Repair"),
     "thesis-classifier": ("papers.settings:ThesisClassifierSettings", "methods.supervised:Supervised"),
     "thesis-autoencoder": ("papers.settings:ThesisAutoencoderSettings", "papers.autoencoder:FlatReconstruction"),
     "thesis-cae": ("papers.settings:ImageSpaceSettings", "papers.conditional:PixelSpaceConditional"),

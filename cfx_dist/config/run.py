@@ -45,6 +45,7 @@ class JobSettings(Settings):
     OPERATIONAL: ClassVar[frozenset[str]] = frozenset(
         {"data", "out", "workers", "gpus_per_worker", "cpus_per_worker", "precision", "compile", "loader"}
         | {"cache_gb", "checkpoint_seconds", "max_failures", "classifier.path", "classifier.weights", "autoencoder"}
+        | {"audit"}
     )
     """Keys that may change when a run resumes. Data and models may move: their contents are compared instead."""
 
@@ -117,24 +118,29 @@ class RunSettings(JobSettings):
         return self.model_dump(exclude=paths | {"classifier": paths})
 
 
-class GeneratorSettings(RunSettings):
-    """What every recipe that explains a classifier takes."""
-
-    EXPORTED: ClassVar[str] = "model.onnx"
-    """The file that `cfx explain` takes."""
+class ClassifierRunSettings(RunSettings):
+    """What every recipe takes that is given a classifier."""
 
     classifier: ClassifierSettings
-    """The model to explain. `classifier=…` is short for `classifier.path=…`."""
-    twin_steps: Auto[PositiveInt]
-    """Updates for the twins that confirm flips. Default: ten passes over the data, kept between 600 and 2,000."""
-    twin_size: Auto[NonNegativeInt]
-    """The twins see images shrunk to this side, or with 0, as packed. Default: 64 at low effort above 96 px."""
+    """The model. `classifier=…` is short for `classifier.path=…`."""
     test_images: PositiveInt = 2000
     """Score on at most this many held-out images."""
     region: PathText | None = None
     """Where the evidence ought to lie: an image that is white there, or `mask` for the masks of `cfx pack --masks`."""
     report_images: bool = True
     """With `false`, the report and TensorBoard hold no picture made from the data."""
+
+
+class GeneratorSettings(ClassifierRunSettings):
+    """What every recipe that explains a classifier takes."""
+
+    EXPORTED: ClassVar[str] = "model.onnx"
+    """The file that `cfx explain` takes."""
+
+    twin_steps: Auto[PositiveInt]
+    """Updates for the twins that confirm flips. Default: ten passes over the data, kept between 600 and 2,000."""
+    twin_size: Auto[NonNegativeInt]
+    """The twins see images shrunk to this side, or with 0, as packed. Default: 64 at low effort above 96 px."""
 
     @classmethod
     def defaults(cls, data: DataInfo, given: Mapping[str, Any]) -> dict[str, Any]:

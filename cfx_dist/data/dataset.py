@@ -76,8 +76,13 @@ class Split:
         raise DamagedFileError(file, REPACK)
 
     def regions(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """bool [rows, H, W]: the masks that were packed under `name`. The file is read up to the last row."""
-        file, sides = self.folder / f"{self.name}.regions.npz", self.shape[:2]
+        """bool [rows, H, W]: the masks that were packed under `name`."""
+        bits, sides = self.region_bits(name, rows.max(initial=-1) + 1)[rows], self.shape[:2]
+        return np.unpackbits(bits, 1, sides[0] * sides[1]).reshape(-1, *sides).view(bool)
+
+    def region_bits(self, name: str, count: int) -> np.ndarray:
+        """The first `count` of them, with eight pixels to a byte."""
+        file, pixels = self.folder / f"{self.name}.regions.npz", self.shape[0] * self.shape[1]
         if file.name not in self.manifest.files and not file.exists():
             raise UserError(
                 f"region={name} is no file, and {self.folder} has no masks. Pack it with --masks, or check the path."
@@ -90,8 +95,8 @@ class Split:
                 raise UserError(f"region={name} is neither a file nor a packed mask. {suggest(name, names)}")
             with archive.open(f"{name}.npy") as member:
                 np.lib.format.read_magic(member), np.lib.format.read_array_header_1_0(member)
-                first = member.read((rows.max(initial=-1) + 1) * sides[0] * sides[1])
-        return np.frombuffer(first, bool).reshape(-1, *sides)[rows]
+                masks = [np.packbits(np.frombuffer(member.read(pixels), bool)) for _ in range(count)]
+        return np.array(masks, np.uint8).reshape(count, -(-pixels // 8))
 
     def shard_of(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, rows, side="right") - 1

@@ -7,7 +7,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cfx_dist.data.images import encode_image
-from cfx_dist.evaluation.text import CAVEAT, NOTHING_FOUND, sentence
+from cfx_dist.evaluation.text import CAVEAT, NOTHING_FOUND, outcome, sentence
 
 
 def data_uri(png: bytes) -> str:
@@ -21,5 +21,5 @@ def picture_uri(image: np.ndarray) -> str:
 def render_page(template: str, **values: Any) -> str:
     environment = Environment(loader=PackageLoader("cfx_dist.evaluation"), autoescape=True, undefined=StrictUndefined)
     return environment.get_template(template).render(
-        values, sentence=sentence, caveat=CAVEAT, nothing_found=NOTHING_FOUND
+        values, sentence=sentence, outcome=outcome, caveat=CAVEAT, nothing_found=NOTHING_FOUND
     )

@@ -84,11 +84,36 @@ def describe_audit(summary: Mapping[str, Any]) -> str:
             f"Lowest accuracy: {worst['accuracy']:.0%}, on {worst['images']} '{worst['true_class']}' images whose "
             f"{worst['column']} is '{worst['value']}'."
         )
+    if rows := summary.get("comparison"):
+        lines += ["The earlier findings, before and after:"]
+        lines += [f"  {row['id']}: {_effect(row['before'])} -> {_effect(row['after'])}" for row in rows]
     return "\n".join([*lines, CAVEAT])
+
+
+def _effect(test: Mapping[str, Any] | None) -> str:
+    return f"{test['level']}, {test['changed']:.0%} (control {test['control']:.0%})" if test else "not tested"
+
+
+def outcome(scores: Mapping[str, Any]) -> str:
+    named = " and ".join(scores["repaired"])
+    if scores["outcome"] == "failed":
+        return f"The repair of {named} failed."
+    return f"The repaired classifier no longer relies on {named}, as far as the audit's tests show."
+
+
+def describe_repair(scores: Mapping[str, Any]) -> str:
+    lines = [outcome(scores), *(f"  {reason}" for reason in scores["reasons"])]
+    plain, worst = scores["accuracy"], scores["worst_group_accuracy"]
+    if scores["labelled"]:
+        lines += [f"Accuracy on held-out images: {plain['before']['rate']:.1%} -> {plain['after']['rate']:.1%}"]
+        lines += [f"Worst-group accuracy, with the findings varied: {worst['before']:.1%} -> {worst['after']:.1%}"]
+    return "\n".join([*lines, describe_audit({**scores, "groups": []})])
 
 
 def describe(scores: Mapping[str, Any]) -> str:
     """What a finished run prints."""
+    if "outcome" in scores:
+        return describe_repair(scores)
     if "verdict" not in scores:
         shown = {key: value for key, value in scores.items() if isinstance(value, float)}
         return "\n".join(f"Held-out {key.replace('_', ' ')}: {value:.4g}" for key, value in shown.items())

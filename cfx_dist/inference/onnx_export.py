@@ -55,11 +55,11 @@ def export_generator(
     if network is None:
         before = torch.full((2, len(card.outputs.names)), 0.5, device=engine.device)
         graph: CounterfactualGraph = GeneratorGraph(exported, classifier)
-        model = _trace(graph, [*inputs, before], [*INPUTS, "before"], [*OUTPUTS[:2], *INNER[2:], *marks])
+        model = trace(graph, [*inputs, before], [*INPUTS, "before"], [*OUTPUTS[:2], *INNER[2:], *marks])
     else:
         network = _for_gpus(network)
-        graph = CounterfactualGraph(exported, _Placeholder(classifier.preprocess, classifier.readout, width))
-        model = _trace(graph, inputs, INPUTS, [*OUTPUTS, *INNER, *marks], max(OPSET, default_opset(network)))
+        graph = CounterfactualGraph(exported, Placeholder(classifier.preprocess, classifier.readout, width))
+        model = trace(graph, inputs, INPUTS, [*OUTPUTS, *INNER, *marks], max(OPSET, default_opset(network)))
         model = splice(model, network)
     for value in [value for value in model.graph.output if value.name in INNER + MARKS]:
         model.graph.output.remove(value)
@@ -92,7 +92,7 @@ def _as_onnx(network: Network, prepared: Tensor) -> Any:
         return None
     try:
         if not isinstance(network.module, torch.jit.ScriptModule):
-            return _trace(_Scores(network), [prepared], ["images"], ["scores"])
+            return trace(_Scores(network), [prepared], ["images"], ["scores"])
         stream: Any = io.BytesIO()
         with _quiet():
             options: dict[str, Any] = {"input_names": ["images"], "dynamic_axes": {"images": {0: "batch"}}}
@@ -135,7 +135,7 @@ class _Scores(nn.Module):
         return self.network(x).float()
 
 
-class _Placeholder(nn.Module):
+class Placeholder(nn.Module):
     """The classifier, with a placeholder where its own graph is spliced in."""
 
     def __init__(self, preprocess: nn.Module, readout: nn.Module, width: int) -> None:
@@ -169,7 +169,7 @@ def _quiet() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _trace(
+def trace(
     module: nn.Module, examples: Sequence[Tensor], inputs: Sequence[str], outputs: Sequence[str], opset: int = OPSET
 ) -> Any:
     module.training = False

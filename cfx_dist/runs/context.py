@@ -12,7 +12,7 @@ from cfx_dist.classifiers.frozen import Classifier
 from cfx_dist.classifiers.outputs import Outputs
 from cfx_dist.classifiers.probes import Probe
 from cfx_dist.classifiers.stored import probe_of
-from cfx_dist.config.run import GeneratorSettings, RunSettings
+from cfx_dist.config.run import ClassifierRunSettings, GeneratorSettings, RunSettings
 from cfx_dist.data.dataset import Split
 from cfx_dist.data.loader import Loader, default_cache_gb
 from cfx_dist.data.manifest import SPLITS
@@ -48,7 +48,7 @@ class RunContext:
             cache_gb -= loaders[-1].cache_bytes / 1e9
         train, val, test = loaders
         classifier, manifest, precision = None, train.split.manifest, choose_precision(settings.precision, env.device)
-        if isinstance(settings, GeneratorSettings):
+        if isinstance(settings, ClassifierRunSettings):
             images = train.first(16).images
             if outputs:
                 classifier = reload_classifier(settings.classifier, images, outputs, model)
@@ -65,6 +65,11 @@ class RunContext:
     @property
     def generator_settings(self) -> GeneratorSettings:
         assert isinstance(self.settings, GeneratorSettings)
+        return self.settings
+
+    @property
+    def classifier_run_settings(self) -> ClassifierRunSettings:
+        assert isinstance(self.settings, ClassifierRunSettings)
         return self.settings
 
     @property
@@ -88,4 +93,4 @@ class RunContext:
     def probe(self) -> Probe | None:
         """Pillow decodes its real images, since DALI's differ a little from device to device."""
         real = Loader(self.train.split, torch.device("cpu"), "webdataset", 0).first(REAL_PROBES).images
-        return probe_of(self.classifier, self.generator_settings.classifier, real.numpy(), self.env.device)
+        return probe_of(self.classifier, self.classifier_run_settings.classifier, real.numpy(), self.env.device)

@@ -6,8 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from cfx_dist.classifiers.formats import CLASSIFIER_COPY
 from cfx_dist.classifiers.probes import PROBES, Probe, is_same_classifier
-from cfx_dist.classifiers.stored import CLASSIFIER_COPY
+from cfx_dist.config.methods import RepairSettings
 from cfx_dist.config.recipes import added_since, read_yaml, restore_settings
 from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.errors import DamagedFileError, UserError
@@ -30,7 +31,9 @@ class RunInputs:
     probe: Probe | None = None
 
     def changes_since(self, fingerprints: Mapping[str, Any], probe: Probe | None) -> list[str]:
-        ours = {key: self.fingerprints.get(key) for key in ("data", "classifier", "autoencoder", "region")}
+        ours = {
+            key: self.fingerprints.get(key) for key in ("data", "classifier", "autoencoder", "region file", "audit")
+        }
         return other_contents(fingerprints, ours) or (
             [] if is_same_classifier(probe, self.probe) else ["classifier (other predictions)"]
         )
@@ -94,4 +97,6 @@ class RunDir:
 
 
 def _results(settings: RunSettings) -> list[str]:
+    if isinstance(settings, RepairSettings):
+        return [MODEL, settings.WEIGHTS, REPORT, SCORES]
     return [MODEL, *([settings.EXPORTED, REPORT] if isinstance(settings, GeneratorSettings) else []), SCORES]

@@ -13,16 +13,19 @@ from functools import partial
 import numpy as np
 import torch
 
-from cfx_dist.config.run import RunSettings
+from cfx_dist.auditing.archive import AUDIT
+from cfx_dist.config.methods import RepairSettings
+from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.data.loader import Batch, CacheReader
 from cfx_dist.data.transforms import to_float
 from cfx_dist.evaluation import metrics, report
 from cfx_dist.inference.torch_engine import engine_for
 from cfx_dist.methods.base import Generator, Method, TrainingData, build_method
 from cfx_dist.methods.distillation import Distillation
+from cfx_dist.repairing.finetuning import Repair
 from cfx_dist.runs.context import RunContext
 from cfx_dist.runs.evaluate import AGREEMENT_IMAGES, SURROGATE_NETWORKS, sample_sizes
-from cfx_dist.runs.stages import AUDIT, PREDICTIONS, STUDENT, SURROGATES, distillation_settings, first_stage_settings
+from cfx_dist.runs.stages import PREDICTIONS, STUDENT, SURROGATES, distillation_settings, first_stage_settings
 from cfx_dist.storage.location import Location
 from cfx_dist.storage.tensors import MODEL
 from cfx_dist.training.checkpoints import Checkpoints
@@ -34,10 +37,10 @@ LEAST_CALLS, MOST_CALLS = 2, 25
 TIMED_IMAGES = 32
 # What cannot be timed beforehand, as typical runs have it.
 EXPORT_AND_REPORT_SECONDS = 15
-AUDIT_SECONDS, AUDIT_PASSES, AUDIT_FULL_DATA = 8, 10_000, 512  # Fewer training images take fewer passes.
+AUDIT_SECONDS, AUDIT_PASSES, AUDIT_FULL_DATA = 8, 6_000, 512  # Fewer training images take fewer passes.
 THIRD_SURROGATE = 0.5  # of the first two's time: it is as costly as both, and every other run needs it
 TRIES_FOR_A_FLIP, TRIES_FOR_A_PROBABILITY = 0.3, 3.0  # of the strength search, beyond the first pass
-COUT_PASSES = 11
+COUT_PASSES, REPAIR_PASSES = 11, 6
 SCORING_BYTES = 24  # for each value of a held-out image: it, its counterfactual and their float copies
 
 
@@ -72,9 +75,10 @@ def estimate(ctx: RunContext) -> Estimate:
     if ctx.env.on_gpu:
         torch.cuda.reset_peak_memory_stats(ctx.env.device)
     classifying = timer.for_an_image(lambda: ctx.task.predict(to_float(timer.sample.images))) if classifier else 0
-    if classifier and not (ctx.shared / PREDICTIONS).exists():
+    explains, repairs = isinstance(settings, GeneratorSettings), isinstance(settings, RepairSettings)
+    if explains and not (ctx.shared / PREDICTIONS).exists():
         seconds["predictions"] = classifying * len(ctx.train.split) / ctx.env.world_size
-    if getattr(settings, "marks", False) and not (ctx.shared / AUDIT).exists():
+    if repairs or (getattr(settings, "marks", False) and not (ctx.shared / AUDIT).exists()):
         seconds["audit"] = AUDIT_SECONDS + AUDIT_PASSES * classifying * min(1, len(ctx.train.split) / AUDIT_FULL_DATA)
     if settings.FIRST_STAGE and "autoencoder" not in settings.paths():
         stage = first_stage_settings(ctx)
@@ -91,7 +95,7 @@ def estimate(ctx: RunContext) -> Estimate:
     seconds["training"] = timer.training(method, settings, ctx.out)
     seconds["scoring"] = _scoring(timer, method.eval())
     if classifier:
-        if not (ctx.shared / SURROGATES).exists():
+        if explains and not (ctx.shared / SURROGATES).exists():
             stage = distillation_settings(ctx, "twins", SURROGATE_NETWORKS)
             surrogates = build_method(stage, task, Distillation)
             first_two = timer.training(surrogates, stage, alone=True) + surrogates.composite_count * classifying
@@ -168,6 +172,9 @@ class _Timer:
 def _scoring(timer: _Timer, method: Method) -> float:
     """Counts the passes that `Evaluator` and the report make, over the images that they make them on."""
     ctx, held_out = timer.ctx, len(timer.ctx.test.split)
+    if isinstance(method, Repair):
+        classifying = timer.for_an_image(torch.no_grad()(lambda: ctx.classifier(to_float(timer.sample.images))))
+        return REPAIR_PASSES * min(held_out, method.settings.test_images) * classifying
     if not isinstance(method, Generator):
         return held_out * timer.for_an_image(torch.no_grad()(lambda: method.evaluate([timer.sample])))
     engine, images, samples = engine_for(method), timer.sample.images.cpu().numpy(), sample_sizes(ctx)

@@ -5,9 +5,9 @@ from functools import cache, partial
 from typing import Any
 
 from cfx_dist.classifiers.factory import stated_preprocessing
-from cfx_dist.classifiers.formats import runs_code
+from cfx_dist.classifiers.formats import CLASSIFIER_COPY, runs_code
 from cfx_dist.classifiers.outputs import Outputs
-from cfx_dist.classifiers.stored import CLASSIFIER_COPY, StoredClassifier
+from cfx_dist.classifiers.stored import StoredClassifier
 from cfx_dist.config.commands import MovedInputs, Precision
 from cfx_dist.config.run import GeneratorSettings
 from cfx_dist.data.manifest import MANIFEST, Manifest, SampleFormat

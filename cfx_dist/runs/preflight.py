@@ -7,13 +7,15 @@ from dataclasses import asdict
 import numpy as np
 import torch
 
+from cfx_dist.auditing.archive import audit_file
 from cfx_dist.auditing.regions import region_fingerprint, regions_of
 from cfx_dist.classifiers.formats import PythonModel, check_weights
 from cfx_dist.classifiers.import_path import absolute
 from cfx_dist.classifiers.sanity import check_classifier
 from cfx_dist.config.classifier import FROM_PYTHON
+from cfx_dist.config.methods import RepairSettings
 from cfx_dist.config.recipes import FORMAT_1, added_since, filled_from, to_yaml
-from cfx_dist.config.run import GeneratorSettings, RunSettings, UnresolvedSettings
+from cfx_dist.config.run import ClassifierRunSettings, RunSettings, UnresolvedSettings
 from cfx_dist.data.dataset import Split
 from cfx_dist.data.manifest import SPLITS
 from cfx_dist.errors import DamagedFileError, UserError
@@ -80,13 +82,13 @@ def check_inputs(
         raise UserError("classifier: this run's classifier was a Python object. Repeat the call to `cfx_dist.train`.")
     loader = "webdataset" if settings.loader == "auto" else settings.loader  # the few images here do not repay DALI
     trial = settings.replace(cache_gb=0, precision="fp32", loader=loader).resolve(train.info)
-    if isinstance(trial, GeneratorSettings) and not classifier_checked:
+    if isinstance(trial, ClassifierRunSettings) and not classifier_checked:
         check_weights(trial.classifier, model)
     ctx = RunContext.open(trial, DistEnv(), model)
     method = build_method(trial, ctx.task)
     if autoencoder:
         load_autoencoder(method.autoencoder, autoencoder)
-    if not isinstance(trial, GeneratorSettings):
+    if not isinstance(trial, ClassifierRunSettings):
         method.setup(TrainingData(ctx.train, ctx.val))
         return settings, RunInputs(fingerprints)
     if trial.region:
@@ -94,6 +96,10 @@ def check_inputs(
             raise UserError("region is for images, and data holds vectors. Omit it.")
         regions_of(trial.region, ctx.test.split, np.arange(min(len(ctx.test.split), trial.test_images)))
         fingerprints |= region_fingerprint(trial.region)
+    if isinstance(trial, RepairSettings):
+        fingerprints["audit"] = audit_file("audit", trial.audit).sha256()
+        rate = trial.learning_rate_for(sum(weight.numel() for weight in method.trainable))
+        settings = settings.replace(learning_rate=settings.model_dump()["learning_rate"] or rate)
     if not classifier_checked:
         check_classifier(ctx.classifier, trial.classifier, ctx.train)
     return settings, RunInputs(fingerprints | {"classifier": ctx.classifier.network.fingerprint}, ctx.probe())

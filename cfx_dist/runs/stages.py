@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from cfx_dist import console
+from cfx_dist.auditing.archive import AUDIT, SEGMENTER, archive
 from cfx_dist.auditing.audit import run_audit
 from cfx_dist.auditing.cohorts import Predictor
 from cfx_dist.auditing.presentation import audit_record
@@ -17,7 +18,7 @@ from cfx_dist.classifiers.sanity import check_predictions
 from cfx_dist.config.commands import AuditSettings
 from cfx_dist.config.methods import DistillationSettings
 from cfx_dist.config.registry import settings_class
-from cfx_dist.config.run import RunSettings
+from cfx_dist.config.run import GeneratorSettings, RunSettings
 from cfx_dist.data.loader import EVAL_BATCH
 from cfx_dist.data.transforms import to_float
 from cfx_dist.methods.base import Generator, Method, Tensors, TrainingData, build_method
@@ -30,7 +31,6 @@ from cfx_dist.training.dist import DistEnv
 from cfx_dist.training.loop import Trainer
 
 PREDICTIONS, STUDENT, SURROGATES = "survey.safetensors", "student.safetensors", "twins.safetensors"
-AUDIT = "audit.safetensors"
 STUDENT_SEED = 77
 
 
@@ -53,7 +53,7 @@ def store_model(method: Method, settings: RunSettings, env: DistEnv) -> None:
 
 def training_data(ctx: RunContext) -> TrainingData:
     """With the classifier's predictions for the training images, which are shared out over the workers."""
-    if not ctx.task.classifier:
+    if not isinstance(ctx.settings, GeneratorSettings):
         return TrainingData(ctx.train, ctx.val)
     file, count, env = ctx.shared / PREDICTIONS, len(ctx.train.split), ctx.env
     if is_stored(file, env):
@@ -77,16 +77,20 @@ def audited(ctx: RunContext) -> tuple[Tensors, dict[str, Any]]:
         with ctx.env.sync_errors():
             if ctx.env.is_main:
                 file.write(encode_tensors(*_audit(ctx)))
-    return load_tensors(file)
+    tensors, record = load_tensors(file)
+    return {name: value for name, value in tensors.items() if not name.startswith(SEGMENTER)}, record
+
+
+def audit_settings(ctx: RunContext) -> AuditSettings:
+    return AuditSettings.parse(ctx.settings.model_dump(include={"data", "classifier", "out", "seed", "region"}))
 
 
 @torch.no_grad()
 def _audit(ctx: RunContext) -> tuple[Tensors, dict[str, Any]]:
-    run = ctx.generator_settings
-    settings = AuditSettings.parse(run.model_dump(include={"data", "classifier", "out", "seed", "region"}))
-    audit = run_audit(ctx.classifier, settings, ctx.env.device, ctx.task.precision)
+    audit = run_audit(ctx.classifier, audit_settings(ctx), ctx.env.device, ctx.task.precision)
     marks = editor_state(audit, Predictor(ctx.classifier, ctx.task.precision))
-    return marks, audit_record(audit, run.report_images)
+    segmenter, header = archive(audit.findings, audit.segmenter, ctx.classifier, ctx.train.split.manifest)
+    return marks | segmenter, audit_record(audit, ctx.generator_settings.report_images) | header
 
 
 def fit(

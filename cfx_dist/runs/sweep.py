@@ -22,6 +22,8 @@ from cfx_dist.evaluation.figures import sweep_plot
 from cfx_dist.evaluation.scores import Scores, flip_scores
 from cfx_dist.inference.batch import as_text
 from cfx_dist.methods.base import Generator, Method
+from cfx_dist.repairing.finetuning import Repair
+from cfx_dist.repairing.outcome import accuracies
 from cfx_dist.runs.context import RunContext
 from cfx_dist.runs.evaluate import Evaluator, train_surrogates
 from cfx_dist.runs.preflight import check_inputs, preflight
@@ -152,6 +154,8 @@ class Sweep:
         return self._scores(ctx, method) if env.is_main else {}
 
     def _scores(self, ctx: RunContext, method: Method) -> Scores:
+        if isinstance(method, Repair):
+            return {"score": accuracies(method, ctx.val)["worst_group_accuracy"]["after"]}
         if not isinstance(method, Generator):
             if not (measured := torch.no_grad()(method.evaluate)(ctx.val)):
                 raise UserError(f"The validation split of data={ctx.settings.data} has no labels to rank trials by.")

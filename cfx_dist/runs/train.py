@@ -3,18 +3,21 @@
 import torch
 
 from cfx_dist import console
+from cfx_dist.auditing.archive import AUDIT
 from cfx_dist.classifiers.formats import PythonModel
 from cfx_dist.config.run import RunSettings, UnresolvedSettings
 from cfx_dist.evaluation.scores import SCORES_VERSION, Scores
 from cfx_dist.methods.autoencoder import load_autoencoder
 from cfx_dist.methods.base import Generator, Method, build_method
 from cfx_dist.papers.extras import ReportWithPapers
+from cfx_dist.repairing.finetuning import Repair
 from cfx_dist.runs.context import RunContext
 from cfx_dist.runs.directory import REPORT, RunDir
 from cfx_dist.runs.estimate import estimate
 from cfx_dist.runs.evaluate import Evaluator, findings_of
 from cfx_dist.runs.export import export_run
 from cfx_dist.runs.preflight import preflight
+from cfx_dist.runs.repair import export_repair, score_repair
 from cfx_dist.runs.stages import audited, fit, is_stored, pretrained_autoencoder, store_model, with_gradient
 from cfx_dist.storage.location import Location
 from cfx_dist.storage.output_folders import locked
@@ -68,7 +71,13 @@ def finish(ctx: RunContext, method: Method) -> Scores:
         scores |= findings_of(audit)
         scores |= Evaluator.prepare(ctx, ctx.test, ctx.out).scores(method, ctx.settings, report.add)
         (ctx.out / REPORT).write(report.render({"": scores}, history))
+        if audit and ctx.shared != ctx.out:  # so that a sweep's winner can be given as `audit=`
+            (ctx.out / AUDIT).write((ctx.shared / AUDIT).read())
+    if isinstance(method, Repair):
+        scores |= score_repair(ctx, method)
     run.store_scores(scores)
+    if isinstance(method, Repair):
+        export_repair(ctx, method)
     if isinstance(method, Generator):
         export_run(ctx, method, scores)  # last, since it can fail for a classifier that the report still explains
     run.mark_finished(ctx.settings)

@@ -56,6 +56,7 @@ RUN_RECORD = FolderRecord("inputs.json", "a run", 2, ("fingerprints",))
 SWEEP_RECORD = FolderRecord("sweep.json", "a sweep", 2, ("space", "method", "data"))
 EXPLAIN_RECORD = FolderRecord("request.json", "a set of counterfactuals", 2, ("model", "target"))
 AUDIT_RECORD = FolderRecord("audit.json", "an audit", 1, ("settings", "fingerprints", "findings"))
+AUGMENT_RECORD = FolderRecord("augment.json", "augmented data", 1, ("findings", "audit"))
 COMPARISON = "comparison.json"
 
 
@@ -77,7 +78,7 @@ def is_folder_record(file: Location) -> bool:
     try:
         return any(
             claim.read(file.parent)
-            for claim in (PACK_RECORD, RUN_RECORD, SWEEP_RECORD, EXPLAIN_RECORD, AUDIT_RECORD)
+            for claim in (PACK_RECORD, RUN_RECORD, SWEEP_RECORD, EXPLAIN_RECORD, AUDIT_RECORD, AUGMENT_RECORD)
             if claim.file == file.name
         )
     except DamagedFileError:
