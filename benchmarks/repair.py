@@ -76,7 +76,7 @@ def dfr(network, trial):
         marked = (images != plain_images(trial.options.data, split, trial.mark)).any((1, 2, 3))
         parts.append((on_images(lambda x: features(x)[1], CPU, images), labels, 2 * labels + marked))
         x, y, groups = map(np.concatenate, zip(*parts, strict=True))
-        model = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000))
+        model = make_pipeline(StandardScaler(), LogisticRegression(alpha=10, max_iter=1000))
         model.fit(x, y, logisticregression__sample_weight=balance(groups) * len(y) / 4)
         yield lambda x, model=model: torch.tensor(model.decision_function(features(x)[1].numpy()))[:, None]
 

@@ -106,10 +106,11 @@ def test_accuracy_by_group_shows_whom_the_shortcut_fails(audited):
 
 
 @pytest.mark.slow
-def test_a_mark_that_the_classifier_ignores_is_no_finding(marked, tmp_path):
+def test_a_mark_that_the_classifier_ignores_is_found_and_said_to_be_ignored(marked, tmp_path):
     findings = audit(reads_the_centre, marked, tmp_path, region=marked.parent / "region.png", report_images=False)
     assert findings["outside-region"]["changed"] == findings["border"]["changed"] == 0
     assert not any(finding["kind"] == "mark" and finding["level"] == "strong" for finding in findings.values())
+    assert any(finding.get("ignored") for finding in findings.values())
     assert "data:image" not in (tmp_path / "report.html").read_text()
     assert str(marked.parent) not in (tmp_path / "audit.json").read_text()
 

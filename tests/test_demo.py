@@ -20,10 +20,15 @@ BRIEF |= {"follow_weight": 3, "gate_weight": 0.2, "energy_weight": 25, "edit_wei
 
 def test_the_demo_goes_from_phantoms_to_two_reports_and_their_counterfactuals(cluster, cfx, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "PACKING", PackSettings(size="32", count=400))
-    monkeypatch.setattr(demo, "TRAINING", {"classifier": {"steps": 150, "batch_size": 32}, "joint": SMALL})
+    monkeypatch.setattr(
+        demo,
+        "TRAINING",
+        {"classifier": {"steps": 150, "batch_size": 32}, "joint": SMALL | {"marks": True}, "repair": {"steps": 10}},
+    )
     status, output = cfx("demo", "--out", tmp_path)
     assert status == 0, output
     assert_plain(output)
+    assert str(tmp_path / "repaired/report.html") in output and (tmp_path / "repaired/classifier.onnx").exists()
     for name, data in demo.CLASSIFIERS.items():
         assert str(tmp_path / data) in (tmp_path / f"{name}-classifier/config.yaml").read_text()
         assert json.loads((tmp_path / f"{name}-classifier/scores.json").read_text())["accuracy"] > 0.7

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from pack_support import saved
 from support import TINY, images_of, run, run_context
 from test_audit import marked, reads_the_centre, reads_the_cross  # noqa: F401 (a fixture)
 
@@ -26,9 +27,10 @@ from cfx_dist.evaluation.text import describe
 from cfx_dist.inference.engine import INPUTS, OUTPUTS, Generation
 from cfx_dist.inference.strength_search import _scaled
 from cfx_dist.methods.marks import MarkEditor, shifted
+from cfx_dist.methods.targets import TargetSampler
 from cfx_dist.runs.train import train
 from cfx_dist.storage.location import Location
-from cfx_dist.storage.tensors import load_tensors
+from cfx_dist.storage.tensors import load_model, strip_prefix
 
 SETTINGS = TINY | {"marks": True, "steps": 20, "region": "mask", "classifier": FROM_PYTHON}
 
@@ -43,6 +45,10 @@ def finished(marked, tmp_path_factory):  # noqa: F811
     out = tmp_path_factory.mktemp("marks")
     run("joint", Cross(), data=marked, out=out, **SETTINGS)
     return out, images_of(marked)
+
+
+def editor_of(run):
+    return MarkEditor(strip_prefix("marks.", load_model(Location.of(run))[0]))
 
 
 def white(images):
@@ -142,8 +148,26 @@ class CrossAndCentre(Cross):
 
 def test_a_surrogate_that_cannot_see_the_mark_is_told_of_it(finished):
     x, classifier = to_float(torch.tensor(finished[1])), CrossAndCentre()
-    marks = MarkEditor(load_tensors(Location.of(finished[0] / "audit.safetensors"))[0])
+    marks = editor_of(finished[0])
     (told,) = with_marks({"centre": reads_the_centre}, marks, classifier, x[:64]).values()
     assert (
         (told(x[64:]) - classifier(x[64:])).abs().median() < 0.2 < (reads_the_centre(x) / 2 - classifier(x)).abs().min()
     )
+
+
+def test_a_mark_that_is_ignored_is_neither_erased_nor_open_to_the_residual(finished):
+    editor, x = editor_of(finished[0]), to_float(torch.tensor(finished[1]))
+    editor.towards.zero_()
+    targets, t0 = TargetSampler(Explainer(finished[0]).engine.outputs), Cross()(x)
+    result = editor(x, t0, -t0, torch.zeros(len(x), dtype=torch.long), targets)
+    assert result.canvas.equal(x) and result.editable[x > 0.9].mean() < 0.05 and result.editable.mean() > 0.97
+
+
+def test_a_run_is_refused_once_the_file_of_its_region_has_changed(marked, tmp_path):  # noqa: F811
+    given = SETTINGS | {"data": marked, "out": tmp_path / "run", "region": tmp_path / "region.png"}
+    shutil.copy(marked.parent / "region.png", given["region"])
+    run_context("joint", Cross(), **given)
+    run_context("joint", Cross(), **given)
+    given["region"].write_bytes(saved(np.tri(32, dtype="u1") * 255))
+    with pytest.raises(UserError, match="region file"):
+        run_context("joint", Cross(), **given)

@@ -1,4 +1,4 @@
-"""The contract that every packaged recipe keeps: it trains, saves, loads, and explains as its exported file does."""
+"""Every packaged recipe trains, saves, loads, and explains as its exported file does. `repair` has its own file."""
 
 import json
 from dataclasses import replace
@@ -76,7 +76,7 @@ def test_a_recipe_that_only_weighs_the_losses_otherwise_trains_on_those(recipe, 
     assert last["loss"] == pytest.approx(sum(weight * last[name] for name, weight in weights.items()), rel=1e-4)
 
 
-@pytest.mark.parametrize("recipe", [name for name in packaged() if name not in OTHER_WEIGHTS])
+@pytest.mark.parametrize("recipe", [name for name in packaged() if name not in (*OTHER_WEIGHTS, "repair")])
 def test_a_recipe_trains_saves_loads_and_matches_its_export(recipe, finished):
     folder = finished(recipe)
     place, scores = Location.of(folder), json.loads((folder / "scores.json").read_text())

@@ -3,9 +3,10 @@
 import numpy as np
 import onnxruntime
 import pytest
+import timm
 import torch
 from pack_support import packed
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 from support import images_of, run, run_context
 from test_audit import SIDE, marked, reads_the_centre, reads_the_cross  # noqa: F401 (a fixture)
 from torch import nn
@@ -20,6 +21,7 @@ from cfx_dist.data.dataset import Split
 from cfx_dist.data.transforms import to_float
 from cfx_dist.errors import UserError
 from cfx_dist.evaluation.text import describe
+from cfx_dist.nets.backbones import Preprocess
 from cfx_dist.repairing.outcome import judge
 from cfx_dist.repairing.trainable import TrainableCopy
 from cfx_dist.runs.estimate import estimate
@@ -173,6 +175,7 @@ def classifier_of(module, **changes):
     return Classifier(Network(module, "", **changes), nn.Identity(), outputs, Readout(outputs))
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("form", ["script", "program"])
 def test_a_saved_program_is_trainable_under_its_own_names(form):
     x, model = torch.rand(3, 1, SIDE, SIDE), Cheat().eval().requires_grad_(False)
@@ -202,5 +205,19 @@ def test_a_model_that_cannot_be_trained_is_sent_to_augment():
 def test_a_failure_or_a_cost_is_said_plainly(level, worst, accuracy, outcome, reason):
     audit = {"findings": [], "comparison": [{"id": "border", "after": {"level": level, "changed": 0.2, "control": 0}}]}
     scores = {"labelled": True, "drift": {}, "worst_group_accuracy": {"after": worst}}
+    scores["groups"] = [{"group": "as they are", "before": {"rate": 0.9}}]
     judged = judge(["border"], audit, scores | {"accuracy": {"before": {"rate": 0.9}, "after": {"rate": accuracy}}})
     assert judged["outcome"] == outcome and reason in judged["reasons"][0]
+
+
+def test_a_timm_model_gets_its_own_weights_back_and_its_preprocessing_in_the_file():
+    torch.manual_seed(0)
+    original, x = timm.create_model("test_resnet", num_classes=1).eval(), torch.rand(3, 1, SIDE, SIDE)
+    preprocess = Preprocess(3, [64, 64], mean=[0.4, 0.5, 0.6], std=[0.2])
+    copy = TrainableCopy(classifier_of(nn.Sequential(preprocess, original)), x)
+    copy.classifier(x).sum().backward()
+    torch.optim.SGD(copy.module.parameters(), 0.1).step()
+    (model := timm.create_model("test_resnet", num_classes=1).eval()).load_state_dict(load(copy.weights_file()))
+    (logits,) = onnxruntime.InferenceSession(copy.onnx_file(x)).run(None, {"images": x.numpy()})
+    assert logits == pytest.approx(model(preprocess(x)).detach(), abs=1e-3)
+    assert logits != pytest.approx(original(preprocess(x)).detach(), abs=0.05)

@@ -44,16 +44,16 @@ class Repair(Method):
         self.network = self.copy.module
         moved = [self.audit.contrast(finding["id"], outputs).output for finding in self.findings]
         repaired = np.isin(np.arange(len(outputs.names)), moved) | (outputs.kind == "softmax")
-        self.register_buffer("repaired", torch.tensor(repaired), persistent=False)
+        self.repaired = torch.tensor(repaired, device=task.device)
         self.has_other_outputs = not repaired.all()
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
         return self
 
-    def to(self, device: torch.device, **_: Any) -> Self:  # type: ignore[override]
-        """The copy keeps the layout of the original, which has been tried."""
-        return super().to(device)
+    def to(self, *_: Any, **__: Any) -> Self:  # type: ignore[override]
+        """The copy keeps the original's devices and layout, which have been tried."""
+        return self
 
     def setup(self, data: TrainingData) -> TrainingData:
         self.splits = {True: data.train.split, False: data.validation.split}  # by `self.training`

@@ -21,7 +21,7 @@ from cfx_dist.training.loop import seed_step
 STAGES = ("before", "after")
 UNCHANGED = "as they are"
 NOTABLE_LOSS, NOTABLE_DRIFT = 0.01, 0.02  # of accuracy, and of another output's predictions
-LEAST_ACCURACY = 0.5  # on any class. A classifier that always predicts the same passes every audit.
+LEAST_KEPT = 0.6  # of the lowest accuracy on a class. A classifier that always predicts the same passes every audit.
 
 
 @torch.no_grad()
@@ -95,7 +95,8 @@ def judge(named: list[str], audit: Scores, scores: Scores) -> Scores:
             rates = f"{after['changed']:.0%} of predictions, and its control {after['control']:.0%}"
             failures.append(f"{name} still changes {rates}.")
     measure = "accuracy" if scores["labelled"] else "agreement with the original"
-    if (worst := scores["worst_group_accuracy"]["after"]) < LEAST_ACCURACY:
+    earlier = min(group["before"]["rate"] for group in scores["groups"] if group["group"] == UNCHANGED)
+    if (worst := scores["worst_group_accuracy"]["after"]) < LEAST_KEPT * earlier:
         failures.append(f"Its {measure} is only {worst:.0%} on one class, once the findings are taken out of play.")
     if not scores["labelled"] and len({group["true_class"] for group in scores["groups"]}) < 2:
         failures.append("Without the findings, the original predicts one class alone. A repair then needs labels.")
