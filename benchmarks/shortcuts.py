@@ -8,10 +8,11 @@ The mark is put on 90% of the last class's images and 3% of the others, at a var
 the classifier is trained on: `both` on that data, `mark` on whether the mark is there, and `ignored` on a copy in which
 half of every class has it. The settings go to `joint`. `saliency` needs the packages grad-cam and captum.
 
-True     The share of held-out images of the other classes that the real mark moves to its class
-Left     How much of a mark's contrast is left when an image that has it is flipped away from its class
-On mark  The share of the energy of that edit, or of a saliency map, that lies on the mark
-On stamp The same for flips of unmarked images towards the mark's class, and the stamp that they are given
+True       The share of held-out images of the other classes that the real mark moves to its class
+Left       How much of a mark's contrast is left when an image that has it is flipped away from its class
+Untouched  The share of the mark's pixels that this flip changes by under two grey levels
+On mark    The share of the energy of that edit, or of a saliency map, that lies on the mark
+On stamp   The same for flips of unmarked images towards the mark's class, and the stamp that they are given
 """
 
 import shutil
@@ -127,6 +128,7 @@ class Trial:
             "Flipped": min(each["flipped"]["rate"] for each in scores["directions"]),
             "Confirmed": scores["confirmed_flip_rate"],
             "Left": contrast(away.counterfactuals, plain, marked, opacity) / contrast(marked, plain, marked, opacity),
+            "Untouched": (np.abs(away.edits).max(3)[opacity > 0.5] < 2 / 255).mean(),
             "On mark": energy_inside(away.edits, opacity > 0.1),
             "On stamp": energy_inside(towards.edits, stamps.any(3)) if len(stamps) else "",
         }

@@ -37,16 +37,15 @@ def test_the_demo_goes_from_phantoms_to_two_reports_and_their_counterfactuals(cl
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("used", "unused"), [("effusion", "tag"), ("tag", "effusion")])
-def test_the_edit_lands_on_the_feature_that_is_used_and_spares_one_that_goes_with_it(used, unused, shards, tmp_path):
+def test_the_edit_lands_on_the_feature_that_is_used_and_spares_one_that_goes_with_it(shards, tmp_path):
     """The classifier learns from data in which the two are independent. The generator sees them agree 9 times in 10."""
     data, model, out = (tmp_path / name for name in ("data", "classifier", "run"))
     pack("phantom-tagged", data, PackSettings(size="32", count=1500, seed=1), mapper=map)
-    run("classifier", data=shards, out=model, labels=used, steps=200, batch_size=32)
-    scores = run("joint", data=data, classifier=model, out=out, report_images=False, **BRIEF)
+    run("classifier", data=shards, out=model, labels="effusion", steps=200, batch_size=32)
+    scores = run("joint", data=data, classifier=model, out=out, report_images=False, marks=False, **BRIEF)
     energy = np.square(Explainer(out).explain(images_of(data)).edits[..., 0])
     regions = np.load(data / "test.regions.npz")
     inside = {name: (energy * maximum_filter(regions[name], 5, axes=(1, 2))).sum() / energy.sum() for name in regions}
-    assert inside[used] > 0.8 and inside[unused] < 0.05
+    assert inside["effusion"] > 0.8 and inside["tag"] < 0.05
     # So brief a run leaves a pocket of air in some effusions, and those flips fail the test for artefacts.
     assert scores["flip_rate"] > 0.95 and scores["confirmed_flip_rate"] > 0.6

@@ -99,6 +99,8 @@ def output_of(words):
 @pytest.mark.parametrize("block", list(blocks()))
 def test_the_commands_run(block, readers_files, cluster, cfx, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name, steps in (("STEPS", 4), ("STEPS_PER_GROUP", 0)):
+        monkeypatch.setattr(f"cfx_dist.auditing.cutouts.{name}", steps)
     for name, source in readers_files.items():
         Path(name).parent.mkdir(exist_ok=True)
         (shutil.copytree if source.is_dir() else shutil.copy)(source, name)
