@@ -86,9 +86,9 @@ class Finding:
 
     @property
     def is_ignored(self) -> bool:
-        """Whether it is a mark that goes with one class, and neither pasting nor erasing it changes predictions."""
+        """Whether it is a mark at a varying place that goes with one class, and changes no prediction."""
         mark, test = self.mark, self.strongest
-        if not mark or mark.is_part_of_the_scene or test.level != "none" or mark.elsewhere > RARE * mark.prevalence:
+        if not mark or mark.keeps_its_place or test.level != "none" or mark.elsewhere > RARE * mark.prevalence:
             return False
         return len(mark.contrast.members(test.shifts.after)) > (1 - LEVELS["weak"]) * len(test.shifts.after)
 

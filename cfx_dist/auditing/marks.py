@@ -45,6 +45,10 @@ class Mark:
     least_area: float  # of a mask, in the segmenter's pixels
     is_part_of_the_scene: bool  # It is tested like any other, but never erased.
 
+    @property
+    def keeps_its_place(self) -> bool:
+        return _fixedness(self.examples.masks) > SCENE_OVERLAP
+
 
 def discover_marks(
     cohort: Cohort, contrasts: Sequence[Contrast], predict: Predictor, rng: np.random.Generator
