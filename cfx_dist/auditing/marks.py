@@ -26,7 +26,7 @@ OUTLIER_FACTOR, OUTLIER_QUANTILE = 2.0, 0.7
 LEAST_GROUP = 10
 HOPELESS = 4  # The screening stops half way if no group has this many effective candidates by then.
 GROUPS_PER_CLASS = 3
-GROUP_DISTANCE, PURE = 1.0, 0.7
+GROUP_DISTANCE, PURE, LARGEST_MEMBER = 1.0, 0.7, 2.0
 FRAGMENT = 0.4  # of the lower quartile of its areas, below which a mask is taken for a stray piece of something else
 SAME_MARK = 0.3  # of the pixels of either group's masks, that lie at the other's
 # A piece of the scene itself, such as a chest wall, keeps its place, hardly stands out, and has a modest effect.
@@ -49,6 +49,10 @@ class Mark:
     def keeps_its_place(self) -> bool:
         return _fixedness(self.examples.masks) > SCENE_OVERLAP
 
+    @property
+    def lies_anywhere(self) -> bool:
+        return _fixedness(self.examples.masks) < ANATOMY_OVERLAP
+
 
 def discover_marks(
     cohort: Cohort, contrasts: Sequence[Contrast], predict: Predictor, rng: np.random.Generator
@@ -69,7 +73,7 @@ def discover_marks(
             torch.cat([segmenter(to_float(batch)) > 0.5 for batch in cohort.images[some].split(BATCH)])
             for some in (rows, contrast.others(cohort.log_odds)[:USUAL_IMAGES])
         )
-        for channel in channels:
+        for channel in sorted(channels, key=lambda channel: -len(groups[channel][1])):  # The larger claims an overlap.
             mask = masks[:, [channel]]
             areas = mask.sum((1, 2, 3)).cpu().numpy()
             known = areas[np.isin(rows, groups[channel][1].rows) & (areas > 0)]
@@ -168,7 +172,9 @@ def _group(candidates: Cutouts, effects: np.ndarray, salience: np.ndarray, least
 
 
 def _purest(group: Cutouts) -> Cutouts:
-    """Without the masks that have run into something of another colour, which the segmenter would learn too."""
+    """Without the masks that have run into something large or of another colour, which the segmenter would learn too."""
+    areas = group.masks.sum((1, 2, 3)).cpu().numpy()
+    group = group[np.flatnonzero(areas <= LARGEST_MEMBER * np.median(areas))]
     x = shrink(group.cohort.pixels(group.rows)).where(group.masks, torch.nan).flatten(2)
     colour = x.nanmedian(2).values.median(0).values
     strays = (x - colour[:, None]).abs().mean(1).nanquantile(0.75, 1)

@@ -34,7 +34,8 @@ def editor_state(audit: Audit, predict: Predictor) -> dict[str, Tensor]:
         part, likeness = _stamp_and_places(finding.mark, predict)
         # Marks with no shape in common, such as names or speckles, have no stamp. Strong ones are still erased.
         part["stamps"] *= likeness >= LEAST_LIKENESS
-        if likeness >= LEAST_LIKENESS or finding.strongest.level == "strong":
+        # A weak one that favours some places is too often a piece of anatomy, whose stamp would be a blot.
+        if finding.strongest.level == "strong" or (likeness >= LEAST_LIKENESS and finding.mark.lies_anywhere):
             marks.append(finding.mark)
             parts.append(part)
     for mark in ignored_marks(audit.findings.values()):
