@@ -172,7 +172,7 @@ def _group(candidates: Cutouts, effects: np.ndarray, salience: np.ndarray, least
 
 
 def _purest(group: Cutouts) -> Cutouts:
-    """Without the masks that have run into something large or of another colour, which the segmenter would learn too."""
+    """Without the masks that have run into something large or of another colour: the segmenter would learn it."""
     areas = group.masks.sum((1, 2, 3)).cpu().numpy()
     group = group[np.flatnonzero(areas <= LARGEST_MEMBER * np.median(areas))]
     x = shrink(group.cohort.pixels(group.rows)).where(group.masks, torch.nan).flatten(2)
