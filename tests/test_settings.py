@@ -107,7 +107,9 @@ def test_a_printed_recipe_is_the_same_recipe(recipe, tmp_path):
 @pytest.mark.parametrize("recipe", packaged())
 def test_resolved_settings_leave_no_size_open_and_both_kinds_reach_a_worker(recipe):
     kind = settings_class(read_recipe(recipe)["method"])
-    given = load_settings(recipe, {key: value for key, value in NEEDED.items() if key in kind.model_fields})
+    given = load_settings(
+        recipe, {key: value for key, value in (NEEDED | {"audit": "a"}).items() if key in kind.model_fields}
+    )
     resolved = given.resolve(DataInfo((400,) if recipe == "vector-cae" else (64, 64, 1), 1000))
     assert type(resolved) is kind and not isinstance(given, RunSettings)
     assert [pickle.loads(pickle.dumps(each)) for each in (given, resolved)] == [given, resolved]
