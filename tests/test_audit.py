@@ -115,6 +115,20 @@ def test_a_mark_that_the_classifier_ignores_is_found_and_said_to_be_ignored(mark
     assert str(marked.parent) not in (tmp_path / "audit.json").read_text()
 
 
+def reads_the_tag_and_the_lung_base(images):
+    tag, base = images[:, :, 3:5, 57:60].mean((2, 3)), images[:, :, 47:51, 11:15].mean((2, 3))
+    return 4 * (tag - 0.5) + 40 * (base / images[:, :, 56:, 12:20].mean((2, 3)) - 0.8)
+
+
+@pytest.mark.slow
+def test_anatomy_that_a_lesion_hides_is_part_of_the_scene_and_a_fixed_tag_is_not(tmp_path):
+    packed("phantom-tagged", data := tmp_path / "shards", size=64, count=400, split="60,10,30")
+    findings = audit(reads_the_tag_and_the_lung_base, data, tmp_path / "audit", report_images=False)
+    marks = {each["towards"]: each for each in findings.values() if each["kind"] == "mark"}
+    assert marks["no effusion"]["level"] == "strong" and marks["no effusion"]["part_of_scene"]
+    assert marks["no effusion"]["prevalence_elsewhere"] < 0.2 and not marks["effusion"]["part_of_scene"]
+
+
 def with_border(images):
     return images + 30 * np.pad(np.zeros((SIDE - 6, SIDE - 6)), 3, constant_values=1)
 

@@ -32,8 +32,9 @@ FRAGMENT = 0.4  # of the lower quartile of its areas, below which a mask is take
 SAME_MARK = 0.3  # of the pixels of either group's masks, that lie at the other's
 # A piece of the scene itself, such as a chest wall, keeps its place, hardly stands out, and has a modest effect.
 ANATOMY_OVERLAP, ANATOMY_SALIENCE, ANATOMY_EFFECT = 0.18, 16.0, 0.3
-# One that passes for a mark keeps its place even more, and the segmenter cannot help finding it in the other classes.
-SCENE_OVERLAP, SCENE_ELSEWHERE = 0.33, 0.4
+# One that passes for a mark keeps its place even more. The segmenter cannot help finding it in the other classes,
+# unless a lesion hides it there, and then the classes also differ around it.
+SCENE_OVERLAP, SCENE_ELSEWHERE, SCENE_DIFFERENCE = 0.33, 0.4, 0.65
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,10 @@ def discover_marks(
         rows, taken = contrast.members(cohort.log_odds), list[Tensor]()
         if not (channels := [channel for channel, (own, _) in enumerate(groups) if own is contrast]):
             continue
+        others = contrast.others(cohort.log_odds)
         masks, elsewhere = (
             torch.cat([segmenter(to_float(batch)) > 0.5 for batch in cohort.images[some].split(BATCH)])
-            for some in (rows, contrast.others(cohort.log_odds)[:USUAL_IMAGES])
+            for some in (rows, others[:USUAL_IMAGES])
         )
         for channel in sorted(channels, key=lambda channel: -len(groups[channel][1])):  # The larger claims an overlap.
             mask = masks[:, [channel]]
@@ -80,7 +82,9 @@ def discover_marks(
                 taken.append(mask)
                 examples = Cutouts(cohort, rows[found], mask[found.tolist()]).with_ink()
                 common = elsewhere[:, channel].any((1, 2)).float().mean() > SCENE_ELSEWHERE * (areas > 0).mean()
-                scene = bool(common) and _fixedness(examples.masks) > SCENE_OVERLAP
+                scene = _fixedness(examples.masks) > SCENE_OVERLAP and (
+                    bool(common) or _difference_around(examples, others) > SCENE_DIFFERENCE
+                )
                 shares = len(found) / len(rows), float((elsewhere[:, channel].sum((1, 2)) > least).float().mean())
                 marks.append(Mark(contrast, channel, examples, *shares, least, scene))
     return segmenter, marks
@@ -184,6 +188,21 @@ def _fixedness(masks: Tensor) -> float:
     """The share of the other masks that come near a mask's pixel, on average."""
     near = dilate(masks.float(), max(masks.shape[2:]) // 20)
     return float(((near.sum(0) - 1) / (len(masks) - 1) * masks).sum() / masks.sum())
+
+
+def _difference_around(marks: Cutouts, others: np.ndarray) -> float:
+    """The most by which the marked images differ from the rows `others` beside a mark, as a share of that on it.
+
+    An object on an image ends at its outline. A piece of a larger change goes on, and pasted alone it makes a blot.
+    """
+    x, masks = shrink(marks.cohort.pixels(marks.rows)), marks.masks.float()
+    difference, step = x - shrink(marks.cohort.pixels(others)).mean(0), max(max(x.shape[2:]) // 32, 1)
+    difference = difference - difference.flatten(2).median(2).values[..., None, None]  # the exposure
+    beyond = 1 - dilate(masks, step)
+    of_class = (difference * beyond).sum(0) / beyond.sum(0).clamp(min=1)  # Each image's own detail averages out.
+    outside = (of_class.square().mean(0) * beyond * dilate(masks, 3 * step)).amax((1, 2, 3)).mean()
+    inside = (difference.square().mean(1, keepdim=True) * masks).sum() / masks.sum()
+    return float((outside / inside).sqrt())
 
 
 def _appearance(candidates: Cutouts) -> np.ndarray:
