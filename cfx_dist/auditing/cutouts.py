@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cfx_dist import console
-from cfx_dist.auditing.cohorts import Cohort
+from cfx_dist.auditing.cohorts import Cohort, Contrast, Predictor
 from cfx_dist.auditing.interventions import Ink, cut_out
 from cfx_dist.data.transforms import dilate, inpaint
 from cfx_dist.methods.marks import stamped
@@ -50,6 +51,13 @@ class Cutouts:
     def pasted_on(self, x: Tensor) -> Tensor:
         return stamped(x, self.layers())
 
+    def effects(self, hosts: np.ndarray, contrast: Contrast, predict: Predictor) -> np.ndarray:
+        """How far each moves its host, as a share of the way between the classes' median log-odds."""
+        cohort, margin = self.cohort, contrast.margin(self.cohort.log_odds)
+        own, others = contrast.members(cohort.log_odds), contrast.others(cohort.log_odds)
+        pasted = predict.of_each(lambda some: self[some].pasted_on(cohort.pixels(hosts[some])), len(hosts))
+        return (contrast.margin(pasted) - margin[hosts]) / (np.median(margin[own]) - np.median(margin[others]))
+
     def with_ink(self) -> Cutouts:
         """Fitted by least squares: the more transparent a mark is, the more it follows its background."""
         x, mask = shrink(self.cohort.pixels(self.rows)), self.masks.float()
@@ -60,12 +68,17 @@ class Cutouts:
         return replace(self, ink=Ink(opacity, colour.clamp(0, 1).view(1, -1, 1, 1)))
 
 
-def train_segmenter(groups: Sequence[tuple[Cutouts, np.ndarray]], rng: np.random.Generator) -> Segmenter:
-    """A channel for each group of marks, which comes with the rows of the images that should lack it.
+class MarkGroup(NamedTuple):
+    """What a channel of the segmenter learns."""
 
-    A third of the crops show marks where they lay, a third show them pasted on those images, and a third show none.
-    """
-    examples = [kind for marks, hosts in groups for kind in _examples(marks, hosts, rng)]
+    contrast: Contrast
+    marks: Cutouts
+    hard_negatives: Cutouts | None = None
+
+
+def train_segmenter(groups: Sequence[MarkGroup], rng: np.random.Generator) -> Segmenter:
+    """A third of the crops show marks where they lay, a third show them pasted on other classes, and a third none."""
+    examples = [kind for group in groups for kind in _examples(group, rng)]
     device, (channels, *sides) = examples[0][0].device, examples[0][0].shape[1:]
     size = [min(math.ceil(CROP * max(sides) / 8) * 8, side) for side in sides]
     torch.default_generator.manual_seed(int(rng.integers(2**31)))
@@ -89,9 +102,10 @@ def train_segmenter(groups: Sequence[tuple[Cutouts, np.ndarray]], rng: np.random
     return segmenter.eval().requires_grad_(False)
 
 
-def _examples(marks: Cutouts, hosts: np.ndarray, rng: np.random.Generator) -> list[tuple[Tensor, Tensor, np.ndarray]]:
+def _examples(group: MarkGroup, rng: np.random.Generator) -> list[tuple[Tensor, Tensor, np.ndarray]]:
     """For each kind of crop: shrunk images, their masks (NaN where unknown), and the places worth showing."""
-    cohort, mask = marks.cohort, marks.masks.float()
+    contrast, marks, negatives = group
+    cohort, mask, hosts = marks.cohort, marks.masks.float(), contrast.others(marks.cohort.log_odds)
     copies: np.ndarray = np.tile(np.arange(len(marks)), PASTED_COPIES)
     opaque = marks.with_ink()
     pasted = torch.cat(
@@ -104,6 +118,10 @@ def _examples(marks: Cutouts, hosts: np.ndarray, rng: np.random.Generator) -> li
     # A long mark may go on beyond its mask, and an image may hold several.
     in_place = shrink(cohort.pixels(marks.rows)), torch.where(mask > 0, mask, torch.nan)
     detail = (plain - F.avg_pool2d(plain, 5, 1, 2, count_include_pad=False)).square().sum(1, keepdim=True)
+    if negatives is not None:
+        negatives = negatives[np.arange(HOSTS) % len(negatives)].with_ink()
+        plain = torch.cat([plain, shrink(negatives.pasted_on(cohort.pixels(rng.choice(hosts, HOSTS))))])
+        detail = torch.cat([detail, negatives.masks.float()])
     kinds = [(*in_place, mask), (pasted, mask[copies], mask[copies]), (plain, torch.zeros_like(detail), detail + 1e-6)]
     return [(x, truth, _draw_places(weights, rng)) for x, truth, weights in kinds]
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -13,14 +14,15 @@ from torch import Tensor
 
 from cfx_dist import console
 from cfx_dist.auditing.cohorts import BATCH, Cohort, Contrast, Predictor
-from cfx_dist.auditing.cutouts import Cutouts, train_segmenter
+from cfx_dist.auditing.cutouts import Cutouts, MarkGroup, train_segmenter
+from cfx_dist.auditing.hard_negatives import split_by_effect
 from cfx_dist.auditing.proposals import propose, salience_maps, usual_energy
 from cfx_dist.data.transforms import dilate, inpaint, to_float
 from cfx_dist.nets.segmenter import Segmenter, shrink
 
 USUAL_IMAGES = 64
 ENOUGH = 96  # effective candidates, at which the screening of a class stops
-# An effect is a share of the way between the two classes' median log-odds. Any large enough piece of an image has one.
+# Any large enough piece of an image has an effect.
 LEAST_EFFECT, EFFECT_PER_AREA = 0.05, 3.0
 # A candidate is kept whatever its effect if it stands out this much more than anything in most of the other images.
 OUTLIER_FACTOR, OUTLIER_QUANTILE = 2.0, 0.7
@@ -56,27 +58,30 @@ class Mark:
 def discover_marks(
     cohort: Cohort, contrasts: Sequence[Contrast], predict: Predictor, rng: np.random.Generator
 ) -> tuple[Segmenter | None, list[Mark]]:
-    groups: list[tuple[Contrast, Cutouts]] = []
+    groups: list[MarkGroup] = []
     for done, contrast in enumerate(contrasts, 1):
-        groups += [(contrast, group) for group in _group(*_screen(cohort, contrast, predict, rng))]
+        groups += [MarkGroup(contrast, marks) for marks in _group(*_screen(cohort, contrast, predict, rng))]
         console.progress("Looking for marks", done, len(contrasts))
     if not groups:
         return None, []
-    segmenter = train_segmenter([(group, contrast.others(cohort.log_odds)) for contrast, group in groups], rng)
+    segmenter, own_masks = _segmented(groups, rng)
+    split = [
+        part for group, masks in zip(groups, own_masks, strict=True) for part in split_by_effect(group, masks, predict)
+    ]
+    if len(split) > len(groups):
+        segmenter, own_masks = _segmented(groups := split, rng)
     marks = []
     for contrast in contrasts:
-        rows, taken = contrast.members(cohort.log_odds), list[Tensor]()
-        if not (channels := [channel for channel, (own, _) in enumerate(groups) if own is contrast]):
+        rows, others, taken = contrast.members(cohort.log_odds), contrast.others(cohort.log_odds), list[Tensor]()
+        if not (channels := [channel for channel, group in enumerate(groups) if group.contrast is contrast]):
             continue
-        others = contrast.others(cohort.log_odds)
-        masks, elsewhere = (
-            torch.cat([segmenter(to_float(batch)) > 0.5 for batch in cohort.images[some].split(BATCH)])
-            for some in (rows, others[:USUAL_IMAGES])
-        )
-        for channel in sorted(channels, key=lambda channel: -len(groups[channel][1])):  # The larger claims an overlap.
-            mask = masks[:, [channel]]
+        elsewhere = _masks(segmenter, cohort.images[others[:USUAL_IMAGES]])
+        for channel in sorted(
+            channels, key=lambda channel: -len(groups[channel].marks)
+        ):  # The larger claims an overlap.
+            mask = own_masks[channel]
             areas = mask.sum((1, 2, 3)).cpu().numpy()
-            known = areas[np.isin(rows, groups[channel][1].rows) & (areas > 0)]
+            known = areas[np.isin(rows, groups[channel].marks.rows) & (areas > 0)]
             found = np.flatnonzero(areas > (least := FRAGMENT * float(np.quantile(known if len(known) else 0, 0.25))))
             if len(found) >= LEAST_GROUP and not any(_overlap(mask, other) or _overlap(other, mask) for other in taken):
                 taken.append(mask)
@@ -90,6 +95,19 @@ def discover_marks(
     return segmenter, marks
 
 
+def _segmented(groups: Sequence[MarkGroup], rng: np.random.Generator) -> tuple[Segmenter, list[Tensor]]:
+    """A segmenter with a channel for each group, and that channel's masks of the images of the group's class."""
+    segmenter, cohort, masks = train_segmenter(groups, rng), groups[0].marks.cohort, []
+    for contrast, channels in groupby(range(len(groups)), lambda channel: groups[channel].contrast):
+        found = _masks(segmenter, cohort.images[contrast.members(cohort.log_odds)])
+        masks += [found[:, [channel]] for channel in channels]
+    return segmenter, masks
+
+
+def _masks(segmenter: Segmenter, images: Tensor) -> Tensor:
+    return torch.cat([segmenter(to_float(batch)) > 0.5 for batch in images.split(BATCH)])
+
+
 def _overlap(first: Tensor, second: Tensor) -> bool:
     return bool((first * dilate(second.float(), 1)).sum() > SAME_MARK * first.sum())
 
@@ -98,19 +116,13 @@ def _screen(
     cohort: Cohort, contrast: Contrast, predict: Predictor, rng: np.random.Generator
 ) -> tuple[Cutouts, np.ndarray, np.ndarray]:
     """The candidates that move the other classes towards the contrast's or are outliers, with effects and salience."""
-    members, others, margin = (
-        contrast.members(cohort.log_odds),
-        contrast.others(cohort.log_odds),
-        contrast.margin(cohort.log_odds),
-    )
-    gap = np.median(margin[members]) - np.median(margin[others])
+    members, others = contrast.members(cohort.log_odds), contrast.others(cohort.log_odds)
     usual = usual_energy(plain := shrink(cohort.pixels(others[:USUAL_IMAGES])).cpu().numpy())
     outlying = OUTLIER_FACTOR * np.quantile(salience_maps(plain, usual)[1].max((1, 2, 3)), OUTLIER_QUANTILE)
 
     def effects(candidates: Cutouts) -> np.ndarray:
         hosts = rng.choice(others, len(cohort))[candidates.rows]  # An image's candidates compete on the same one.
-        pasted = predict.of_each(lambda some: candidates[some].pasted_on(cohort.pixels(hosts[some])), len(hosts))
-        return (contrast.margin(pasted) - margin[hosts]) / gap
+        return candidates.effects(hosts, contrast, predict)
 
     def as_cutouts(rows: np.ndarray, masks: np.ndarray) -> Cutouts:
         return Cutouts(cohort, rows, torch.from_numpy(masks[:, None]).to(cohort.images.device))
