@@ -129,6 +129,22 @@ def test_anatomy_that_a_lesion_hides_is_part_of_the_scene_and_a_fixed_tag_is_not
     assert marks["no effusion"]["prevalence_elsewhere"] < 0.2 and not marks["effusion"]["part_of_scene"]
 
 
+def reads_a_long_bar(images):
+    return 40 * (ndimage.uniform_filter1d(images, 8, 3).max((1, 2, 3))[:, None] - 0.8)
+
+
+@pytest.mark.slow
+def test_an_ignored_mark_is_kept_apart_from_a_used_one_that_looks_like_it(tmp_path):
+    rng, sick = np.random.default_rng(4), np.arange(COUNT) % 2
+    images = scenes(rng)
+    for number in np.flatnonzero(sick):
+        row, column, other_row, other_column = rng.integers((2, 2, 16, 2), (10, 22, 22, 30))
+        images[number, row, column : column + 8] = images[number, other_row : other_row + 8, other_column] = 255
+    findings = audit(reads_a_long_bar, pack_with_table(tmp_path, images, sick=sick), tmp_path / "audit")
+    used, ignored = (findings[name] for name in ("mark-1", "mark-2"))
+    assert used["changed"] > 0.9 and not used["ignored"] and ignored["ignored"] and ignored["prevalence"] > 0.8
+
+
 def with_border(images):
     return images + 30 * np.pad(np.zeros((SIDE - 6, SIDE - 6)), 3, constant_values=1)
 

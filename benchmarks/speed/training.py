@@ -73,6 +73,7 @@ def step(case):
         DataLoader(Files(resized_files(case), "L" if ctx.task.shape[2] == 1 else "RGB"), size, num_workers=CORES)
     )
 
+    @torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True)  # torch's default, which ours turns off
     def baseline():
         with torch.no_grad():
             inputs = plain.prepare(Batch(to_bytes(next(files).to(env.device)), torch.empty(0), torch.arange(size)))

@@ -73,6 +73,7 @@ class MarkGroup(NamedTuple):
 
     contrast: Contrast
     marks: Cutouts
+    support: int  # the candidates of the screening that it stems from
     hard_negatives: Cutouts | None = None
 
 
@@ -104,7 +105,7 @@ def train_segmenter(groups: Sequence[MarkGroup], rng: np.random.Generator) -> Se
 
 def _examples(group: MarkGroup, rng: np.random.Generator) -> list[tuple[Tensor, Tensor, np.ndarray]]:
     """For each kind of crop: shrunk images, their masks (NaN where unknown), and the places worth showing."""
-    contrast, marks, negatives = group
+    contrast, marks, _, negatives = group
     cohort, mask, hosts = marks.cohort, marks.masks.float(), contrast.others(marks.cohort.log_odds)
     copies: np.ndarray = np.tile(np.arange(len(marks)), PASTED_COPIES)
     opaque = marks.with_ink()

@@ -34,7 +34,7 @@ def split_by_effect(group: MarkGroup, masks: Tensor, predict: Predictor) -> list
     if apart.mean() <= 0.5:
         return [group]
     used, ignored = objects[stronger[apart]], objects[weaker[apart]]
-    return [MarkGroup(contrast, used, ignored), MarkGroup(contrast, ignored, used)]
+    return [group._replace(marks=used, hard_negatives=ignored), group._replace(marks=ignored, hard_negatives=used)]
 
 
 def _two_largest(mask: Tensor) -> Tensor | None:

@@ -60,7 +60,8 @@ def discover_marks(
 ) -> tuple[Segmenter | None, list[Mark]]:
     groups: list[MarkGroup] = []
     for done, contrast in enumerate(contrasts, 1):
-        groups += [MarkGroup(contrast, marks) for marks in _group(*_screen(cohort, contrast, predict, rng))]
+        clusters = _group(*_screen(cohort, contrast, predict, rng))
+        groups += [MarkGroup(contrast, cluster, len(cluster)) for cluster in clusters]
         console.progress("Looking for marks", done, len(contrasts))
     if not groups:
         return None, []
@@ -76,9 +77,7 @@ def discover_marks(
         if not (channels := [channel for channel, group in enumerate(groups) if group.contrast is contrast]):
             continue
         elsewhere = _masks(segmenter, cohort.images[others[:USUAL_IMAGES]])
-        for channel in sorted(
-            channels, key=lambda channel: -len(groups[channel].marks)
-        ):  # The larger claims an overlap.
+        for channel in sorted(channels, key=lambda channel: -groups[channel].support):  # The larger claims an overlap.
             mask = own_masks[channel]
             areas = mask.sum((1, 2, 3)).cpu().numpy()
             known = areas[np.isin(rows, groups[channel].marks.rows) & (areas > 0)]
